@@ -1,0 +1,1 @@
+"""The entry point: finding regions, splicing kernels in, and the report."""

@@ -1,0 +1,1 @@
+"""The GPU fingerprint and the store of search results."""

@@ -1,0 +1,1 @@
+"""Index notation: nodes, simplifier, printer and evaluator."""

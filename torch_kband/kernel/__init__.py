@@ -1,0 +1,1 @@
+"""A kernel is Triton source plus a launch plan: check, load, launch, interpret."""

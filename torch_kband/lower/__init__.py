@@ -1,0 +1,1 @@
+"""A formula and a schedule to a tile program, one module per lowering."""

@@ -1,0 +1,46 @@
+"""The choices that turn one formula into many kernels, and what a search needs to know of them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch_kband.kernel.plan import Kernel
+
+
+@dataclass(frozen=True)
+class Schedule:
+    lowering: str  # "streamed" or "chunked"
+    rows: int = 64  # rows a tile; the chunk length of the chunked lowering
+    columns: int = 64  # columns a tile
+    values: int = 64  # value channels a program; the others go to more programs
+    warps: int = 4
+    stages: int = 3
+    max_registers: int | None = None
+    heads_first: bool = False  # neighbouring programs differ in batch or head rather than in row block
+    survey: bool = False  # find the blocks that the mask empties with a kernel of their own
+    scan_by_dot: bool = False  # running sums along a tile as products with a triangle of ones
+    exact_dots: bool = False  # float32 products on the float32 units rather than as three TF32 products
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one call of a kernel costs, counted from its formula and schedule."""
+
+    memory_bytes: float  # each input read and each output written once
+    cache_bytes: float  # every tile load and store, re-reads included
+    product_flops: float
+    pointwise_flops: float
+
+
+class Space(Protocol):
+    """The kernels that the compiler can derive for one region."""
+
+    def starts(self) -> list[Schedule]:
+        """First guesses, the most promising first. Every lowering that applies has at least one."""
+
+    def choices(self, lowering: str) -> Mapping[str, tuple[Any, ...]]:
+        """For each field of `Schedule` that matters to this lowering of this formula, its values in order."""
+
+    def build(self, schedule: Schedule) -> Kernel: ...
+
+    def work(self, schedule: Schedule) -> Work: ...

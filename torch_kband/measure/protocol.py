@@ -1,0 +1,68 @@
+"""What a search asks of the gate, and what it gets back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from torch_kband.kernel.plan import Kernel
+from torch_kband.region.graph import Region
+
+# Part of the cache key: raise it when the gate gets stricter, so that older verdicts are not trusted.
+GATE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Task:
+    region: Region
+    device: torch.device  # on a CPU, kernels are interpreted and nothing is timed
+    real_inputs: Sequence[torch.Tensor] | None = None
+    other_lengths: tuple[Region, ...] = ()  # the same function at other lengths, which a kernel must serve too
+    inductor_options: tuple[tuple[str, Any], ...] = ()  # the user's mode and options, as Inductor settings
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What the longest launch of a kernel takes from a multiprocessor."""
+
+    registers: int
+    shared_bytes: int
+    threads: int
+    occupancy: float  # share of the multiprocessor's warps that can be resident, from 0 to 1
+    spills: int = 0
+
+
+@dataclass(frozen=True)
+class Trial:
+    fault: str | None = None  # why the kernel was refused; None if it passed
+    error: float | None = None  # RMS error relative to the truth's RMS, on the first inputs checked
+    milliseconds: float | None = None  # GPU time
+    resources: Resources | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The full gate's answer. Times are whole calls, measured interleaved; None in the interpreter."""
+
+    fault: str | None = None
+    error: float | None = None
+    milliseconds: float | None = None
+    baseline_milliseconds: float | None = None
+    baseline: str | None = None  # "inductor", or what stood in: "eager" or "lower bound"
+
+    @property
+    def wins(self) -> bool:
+        if self.fault is not None:
+            return False
+        if self.milliseconds is None or self.baseline_milliseconds is None:
+            return True
+        return self.milliseconds < self.baseline_milliseconds
+
+
+class Judge(Protocol):
+    def trials(self, kernels: Sequence[Kernel], deadline: float) -> list[Trial | None]:
+        """Compile in parallel, then check and time each. None for those not reached by `time.monotonic()` deadline."""
+
+    def verdict(self, kernel: Kernel) -> Verdict:
+        """Every input case, the race against the baseline, and a check again after it."""

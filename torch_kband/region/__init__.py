@@ -1,0 +1,1 @@
+"""A region as data: its ATen graph, input specs and key."""

@@ -1,0 +1,99 @@
+"""A straight-line ATen graph with no tensor data in it."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm", "mv", "dot"})
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    aligned: bool = True  # starts on a 16-byte boundary
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "TensorSpec":
+        offset = int(tensor.storage_offset()) * tensor.element_size()
+        return TensorSpec(tuple(tensor.shape), tuple(tensor.stride()), tensor.dtype, offset % 16 == 0)
+
+    @property
+    def span(self) -> int:
+        """Elements from the first to the last, gaps included."""
+        if 0 in self.shape:
+            return 0
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
+
+    def empty(self, device: torch.device | str) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A tensor of the region. Inputs are numbered first, then the results of each step in turn."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Here:
+    """Stands for the device argument of a step: wherever the region runs."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One ATen call. Its arguments are named as in the schema, defaults filled in, lists as tuples."""
+
+    name: str
+    overload: str
+    arguments: tuple[tuple[str, Any], ...]
+    results: tuple[TensorSpec, ...]
+
+    @property
+    def operator(self) -> Any:
+        return getattr(getattr(torch.ops.aten, self.name), self.overload)
+
+    def refs(self) -> Iterator[Ref]:
+        for _, value in self.arguments:
+            yield from (item for item in (value if isinstance(value, tuple) else (value,)) if isinstance(item, Ref))
+
+
+@dataclass(frozen=True)
+class Region:
+    inputs: tuple[TensorSpec, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Ref, ...]
+    allow_tf32: bool = False
+
+    @cached_property
+    def specs(self) -> tuple[TensorSpec, ...]:
+        """The spec of every tensor, by its number."""
+        return self.inputs + tuple(result for step in self.steps for result in step.results)
+
+    @cached_property
+    def output_specs(self) -> tuple[TensorSpec, ...]:
+        specs = (self.specs[ref.number] for ref in self.outputs)
+        return tuple(TensorSpec(spec.shape, spec.strides, spec.dtype) for spec in specs)
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for equal content, whatever the names and wherever the code stands."""
+        return hashlib.sha256(repr(self).encode()).hexdigest()
+
+    @cached_property
+    def precision(self) -> torch.dtype:
+        """The working precision: the narrowest floating input or matrix operand, never below 16 bits."""
+        operands = [self.specs[ref.number] for step in self.steps if step.name in PRODUCTS for ref in step.refs()]
+        dtypes = [spec.dtype for spec in (*self.inputs, *operands) if spec.dtype.is_floating_point]
+        dtypes = [torch.bfloat16 if dtype.itemsize < 2 else dtype for dtype in dtypes]
+        return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)

@@ -1,0 +1,1 @@
+"""The bandit that improves a kernel."""

@@ -1,0 +1,1 @@
+"""The tile program, its passes and the Triton printer."""
