@@ -1,0 +1,1 @@
+"""Benchmarks of kband against eager PyTorch, Inductor and hand-written kernels."""
