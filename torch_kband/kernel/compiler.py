@@ -1,0 +1,127 @@
+"""Compiling and loading launches. All use of Triton's private compiler and driver API is here, and none of torch."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.errors import OutOfResources
+
+from torch_kband.kernel.binding import Call, bind
+from torch_kband.kernel.errors import KernelError
+from torch_kband.kernel.plan import Kernel
+from torch_kband.kernel.source import LANGUAGE_LOCK, load_function
+
+if TYPE_CHECKING:
+    from torch_kband.region.graph import Region
+
+__all__ = ["Compiled", "GPUTarget", "Loaded", "compile_call", "compile_kernel", "cuda_target", "precompile"]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    function: str
+    registers: int
+    spills: int  # 4-byte words of local memory for each thread
+    shared_bytes: int
+    threads: int
+    ptx: str
+
+
+def cuda_target(capability: tuple[int, int]) -> GPUTarget:
+    return GPUTarget("cuda", 10 * capability[0] + capability[1], 32)
+
+
+def compile_call(call: Call, target: GPUTarget) -> Any:
+    """Triton's compiled kernel. Every process comes through here, so they all name the same entry of Triton's cache."""
+    signature = {argument.parameter: argument.type for argument in call.arguments}
+    constants = {argument.parameter: argument.value for argument in call.arguments if argument.type == "constexpr"}
+    hints = {(n,): [["tt.divisibility", 16]] for n, argument in enumerate(call.arguments) if argument.divisible}
+    options = {"num_warps": call.warps, "num_stages": call.stages, "maxnreg": call.max_registers}
+    with LANGUAGE_LOCK:
+        function = load_function(call.source, call.function)
+        try:
+            return triton.compile(ASTSource(function, signature, constants, hints), target=target, options=options)
+        except Exception as error:
+            raise KernelError(f"{call.function} does not compile: {_innermost_message(error)}") from error
+
+
+def compile_kernel(kernel: Kernel, region: "Region", target: GPUTarget) -> list[Compiled]:
+    """Compile each launch for a GPU that need not be present."""
+    results = []
+    for call in bind(kernel, region).calls:
+        binary = compile_call(call, target)
+        registers, spills = _register_use(binary.asm["cubin"])
+        shared, threads = binary.metadata.shared, 32 * binary.metadata.num_warps
+        results.append(Compiled(call.function, registers, spills, shared, threads, binary.asm["ptx"]))
+    return results
+
+
+def precompile(call: Call, target: GPUTarget) -> None:
+    """Put all that `Loaded` will need into Triton's cache, without touching a GPU."""
+    from triton.backends.nvidia import driver
+
+    binary = compile_call(call, target)
+    # Triton 3.6 builds a C launcher for each signature. If that fails here, loading tries again and reports it.
+    if hasattr(driver, "make_launcher"):
+        try:
+            driver.CudaLauncher(binary.src, binary.metadata)
+        except Exception:
+            return
+
+
+def stream_getter() -> Callable[[int], int]:
+    """The quickest way from a device index to the handle of torch's current stream."""
+    return triton.runtime.driver.active.get_current_stream
+
+
+class Loaded:
+    """One launch, on the device that was current when it was made."""
+
+    def __init__(self, call: Call, target: GPUTarget, tensor_count: int) -> None:
+        self._binary = binary = compile_call(call, target)
+        try:
+            binary._init_handles()
+        except OutOfResources as error:
+            raise KernelError(
+                f"{call.function} needs too much {error.name}: {error.required}, and the card allows {error.limit}"
+            ) from None
+        self.registers: int = binary.n_regs
+        self.spills: int = binary.n_spills
+        self.shared_bytes: int = binary.metadata.shared
+        self.threads: int = 32 * binary.metadata.num_warps
+        # The launcher takes: grid, stream, function, metadata, three profiler hooks, then the arguments. One
+        # itemgetter picks them all from [*pointers, stream, *fixed].
+        self._fixed = [*call.grid, binary.function, binary.packed_metadata, None, *(a.value for a in call.arguments)]
+        fixed = tensor_count + 1
+        order = [fixed, fixed + 1, fixed + 2, tensor_count, fixed + 3, fixed + 4, fixed + 5, fixed + 5, fixed + 5]
+        order += [a.value if a.is_pointer else fixed + 6 + n for n, a in enumerate(call.arguments)]
+        self._pick = itemgetter(*order)
+        self._run = binary.run
+
+    def __call__(self, pointers: Sequence[int], stream: int) -> None:
+        self._run(*self._pick([*pointers, stream, *self._fixed]))
+
+
+def _register_use(cubin: bytes) -> tuple[int, int]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    used = {name: int(amount) for name, amount in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", report)}
+    return used["REG"], (used["STACK"] + used["LOCAL"]) // 4
+
+
+def _innermost_message(error: BaseException) -> str:
+    """Triton wraps an error once for each jit function on the way: the outermost has the line, the innermost why."""
+    cause = error
+    while cause.__cause__ is not None:
+        cause = cause.__cause__
+    outer, inner = str(error).strip(), str(cause).strip()
+    return (outer if inner in outer else f"{outer}\n{inner}")[-2000:]

@@ -1,0 +1,75 @@
+"""The size expressions of a launch plan. They are walked as syntax trees and never executed."""
+
+import ast
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+from torch_kband.kernel.errors import KernelError
+
+_OPERATORS: dict[type[ast.operator], Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+Size = Callable[[Mapping[str, Layout]], int]
+
+
+@lru_cache(maxsize=4096)
+def parse_size(text: str) -> tuple[Size, frozenset[str]]:
+    """The expression as a function of the tensors' layouts, and the names of the tensors that it reads."""
+    names: set[str] = set()
+    try:
+        return _parse(ast.parse(text.strip(), mode="eval").body, names), frozenset(names)
+    except (SyntaxError, ValueError, RecursionError) as error:
+        raise KernelError(f"{text!r} is not a size: {error}") from None
+
+
+def evaluate_size(text: str, layouts: Mapping[str, Layout]) -> int:
+    try:
+        return parse_size(text)[0](layouts)
+    except KeyError as error:
+        raise KernelError(f"{text!r} names the unknown tensor {error}") from None
+    except IndexError:
+        raise KernelError(f"{text!r} asks for a dimension that the tensor lacks") from None
+    except ZeroDivisionError:
+        raise KernelError(f"{text!r} divides by zero") from None
+
+
+def _parse(node: ast.expr, names: set[str]) -> Size:
+    def call(function: Callable[..., int], *operands: ast.expr) -> Size:
+        sizes = [_parse(operand, names) for operand in operands]
+        return lambda layouts: function(*(size(layouts) for size in sizes))
+
+    def look_up(name: str, field: str, dimension: ast.expr) -> Size:
+        names.add(name)
+        position = _parse(dimension, names)
+        return lambda layouts: getattr(layouts[name], field)[position(layouts)]
+
+    match node:
+        case ast.Constant(value=int(value)):
+            return lambda layouts: int(value)
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return call(operator.neg, operand)
+        case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
+            return call(_OPERATORS[type(op)], left, right)
+        case ast.Call(func=ast.Name(id="cdiv"), args=[left, right], keywords=[]):
+            return call(lambda total, part: -(-total // part), left, right)
+        case ast.Call(func=ast.Name(id="min" | "max" as which), args=[_, _, *_] as operands, keywords=[]):
+            return call(min if which == "min" else max, *operands)
+        case ast.Subscript(value=ast.Attribute(value=ast.Name(id=name), attr="shape"), slice=dimension):
+            return look_up(name, "shape", dimension)
+        case ast.Call(func=ast.Attribute(value=ast.Name(id=name), attr="stride"), args=[dimension], keywords=[]):
+            return look_up(name, "strides", dimension)
+    raise ValueError(f"`{ast.unparse(node)}` is not an integer, x.shape[i], x.stride(i), + - * // %, cdiv, min or max")
