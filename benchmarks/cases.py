@@ -1,0 +1,64 @@
+"""Workloads by name, and their inputs at a size."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from benchmarks import workloads
+from benchmarks.transformer import Transformer
+
+GROUPS = {
+    "attention": list(workloads.ATTENTION),
+    "transformer": ["transformer"],
+    "recurrence": list(workloads.RECURRENCE),
+    "dense": list(workloads.DENSE),
+    "quantized": list(workloads.QUANTIZED),
+    "irregular": list(workloads.IRREGULAR),
+}
+GROUP_OF = {name: group for group, names in GROUPS.items() for name in names}
+
+
+@dataclass(frozen=True)
+class Size:
+    batch: int = 4
+    heads: int = 16
+    time: int = 4096
+    dim: int = 64
+    dtype: str = "bfloat16"
+    device: str = "cuda"
+
+    def __str__(self) -> str:
+        return f"{self.batch}x{self.heads}x{self.time}x{self.dim}-{self.dtype}-{self.device}"
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    size: Size
+    fn: Callable[..., Any]
+    inputs: tuple[torch.Tensor, ...]
+
+
+def expand_names(names: Iterable[str]) -> list[str]:
+    """The workloads that these workload and group names stand for, each once."""
+    chosen = [name for given in names for name in GROUPS.get(given, [given])]
+    if unknown := [name for name in chosen if name not in GROUP_OF]:
+        raise ValueError(
+            f"unknown workload: {', '.join(unknown)}\ngroups: {', '.join(GROUPS)}\nworkloads: {', '.join(GROUP_OF)}"
+        )
+    return list(dict.fromkeys(chosen))
+
+
+def build_case(name: str, size: Size) -> Case:
+    """The same values in every process."""
+    torch.manual_seed(0)
+    dtype = getattr(torch, size.dtype)
+    if name == "transformer":
+        with torch.device(size.device):
+            model = Transformer(heads=size.heads, dim=size.dim).to(dtype).requires_grad_(False)
+            return Case(name, size, model, (torch.randn(size.batch, size.time, size.heads * size.dim, dtype=dtype),))
+    fn = workloads.ALL[name]
+    inputs = workloads.make_inputs(fn, size.batch, size.heads, size.time, size.dim, dtype, size.device)
+    return Case(name, size, fn, inputs)

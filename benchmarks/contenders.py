@@ -1,0 +1,63 @@
+"""Who runs a workload: eager, Inductor, kband, and each expert kernel that computes the same function."""
+
+import importlib.util
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from benchmarks import fla_operators, flex
+from benchmarks.cases import GROUP_OF, Case
+
+KINDS = ("eager", "inductor", "expert", "kband")
+
+
+@dataclass(frozen=True)
+class Entrant:
+    call: Callable[[], Any]
+    to_workload_layout: Callable[[Any], Any] = lambda result: result
+
+
+def kind_of(contender: str) -> str:
+    return contender if contender in KINDS else "expert"
+
+
+def contenders_of(workload: str, kinds: Collection[str]) -> list[str]:
+    """kband comes first, so that any search ends before the others take memory."""
+    family = fla_operators.FAMILIES.get(workload)
+    experts = [*(family.operators if family else ()), *(["flex_attention"] if workload in flex.BUILDERS else [])]
+    return [name for name in ("kband", "eager", "inductor", *experts) if kind_of(name) in kinds]
+
+
+def reason_to_skip(workload: str, contender: str, device: str, compile_loops: bool) -> str | None:
+    if contender in ("inductor", "kband") and GROUP_OF[workload] == "recurrence" and not compile_loops:
+        return "compiling an unrolled token loop takes many minutes; pass --compile-loops"
+    if kind_of(contender) != "expert":
+        return None
+    if device != "cuda":
+        return "needs a GPU"
+    if contender != "flex_attention" and importlib.util.find_spec("fla") is None:
+        return "fla-core is not installed"
+    return None
+
+
+def enter(case: Case, contender: str) -> Entrant:
+    """Does the set-up that is not timed. Compilation waits for the first call."""
+    if contender == "eager":
+        return Entrant(partial(case.fn, *case.inputs))
+    if contender in ("inductor", "kband"):
+        return Entrant(partial(torch.compile(case.fn, backend=contender, dynamic=False), *case.inputs))
+    if contender == "flex_attention":
+        return Entrant(flex.BUILDERS[case.name](partial(torch.compile, dynamic=False, fullgraph=True), *case.inputs))
+    return Entrant(fla_operators.FAMILIES[case.name].bind(contender, case.inputs), fla_operators.workload_layout)
+
+
+def explain_regions(case: Case) -> list[dict[str, Any]]:
+    """Compiles with kband and calls once."""
+    import torch_kband  # Here, because the import is part of the first call's time.
+
+    fields = ("status", "lowering", "schedule", "reason", "line", "error", "cached", "trials", "seconds")
+    report = torch_kband.explain(case.fn, *case.inputs)
+    return [{name: getattr(region, name) for name in fields} for region in report.regions]

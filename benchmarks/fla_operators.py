@@ -1,0 +1,75 @@
+"""The operators of flash-linear-attention (FLA) that compute each workload, and how to call them."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def _time_major(*inputs: Tensor) -> list[Tensor]:
+    """FLA's layout is [batch, time, heads, ...]."""
+    return [x.transpose(1, 2).contiguous() if x.ndim > 2 else x for x in inputs]
+
+
+def _time_major_views(*inputs: Tensor) -> list[Tensor]:
+    """For an operator that transposes back before it launches: views spare it three copies."""
+    return [x.transpose(1, 2) for x in inputs]
+
+
+def _positive_features(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    return _time_major(F.elu(q) + 1, F.elu(k) + 1, v)
+
+
+def _low_rank_factors(q: Tensor, k: Tensor, v: Tensor, log_gates: Tensor, unit_k: Tensor, beta: Tensor) -> list[Tensor]:
+    return _time_major(q, k, v, -unit_k, (unit_k * beta[..., None]).to(k.dtype), log_gates)
+
+
+def _drive_and_log_decay(x: Tensor, step: Tensor) -> list[Tensor]:
+    log_decay = -0.5 * torch.sigmoid(step.float())
+    return [(torch.sqrt(1 - torch.exp(2 * log_decay)) * x).to(x.dtype), log_decay]
+
+
+@dataclass(frozen=True)
+class Family:
+    """Operators of one module of `fla.ops` that take the same arguments."""
+
+    module: str
+    operators: tuple[str, ...]
+    arrange: Callable[..., list[Tensor]] = _time_major  # runs outside the timed call
+    keywords: dict[str, Any] = field(default_factory=dict)
+
+    def bind(self, operator: str, inputs: tuple[Tensor, ...]) -> Callable[[], Any]:
+        function = getattr(importlib.import_module(f"fla.ops.{self.module}"), operator)
+        arguments = self.arrange(*inputs)
+        return lambda: function(*arguments, **self.keywords)
+
+
+def workload_layout(result: Any) -> Tensor:
+    output = result[0] if isinstance(result, tuple) else result
+    return output.transpose(1, 2) if output.ndim == 4 else output
+
+
+_LINEAR = ("fused_chunk_linear_attn", "chunk_linear_attn")
+
+# FLA's default scale is dim ** -0.5, as in the workloads.
+FAMILIES = {
+    "causal_linear": Family("linear_attn", _LINEAR, keywords={"normalize": False}),
+    "normalized_linear": Family("linear_attn", _LINEAR[:1], _positive_features, {"normalize": True, "scale": 1.0}),
+    "cumsum_linear": Family("linear_attn", _LINEAR, keywords={"normalize": False}),
+    "retention": Family("retention", ("fused_chunk_retention", "chunk_retention")),
+    "scalar_gated": Family("simple_gla", ("fused_chunk_simple_gla", "chunk_simple_gla")),
+    "taylor": Family("based", ("parallel_based",), _time_major_views),
+    "forgetting": Family("forgetting_attn", ("parallel_forgetting_attn",)),
+    "stick_breaking": Family("stickbreaking_attn", ("parallel_stickbreaking_attn",)),
+    "gated_linear": Family("gla", ("chunk_gla",)),
+    "delta_rule": Family("delta_rule", ("chunk_delta_rule",)),
+    "gated_delta": Family("gated_delta_rule", ("chunk_gated_delta_rule",)),
+    "channel_gated_delta": Family("kda", ("chunk_kda",)),
+    "bonus_decay": Family("rwkv6", ("chunk_rwkv6",)),
+    "diagonal_plus_low_rank": Family("generalized_delta_rule", ("chunk_dplr_delta_rule",), _low_rank_factors),
+    "gated_unit": Family("hgrn", ("chunk_hgrn", "fused_recurrent_hgrn"), _drive_and_log_decay),
+}
