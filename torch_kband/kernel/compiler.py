@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.runtime.cache import triton_key
 from triton.runtime.errors import OutOfResources
 
 from torch_kband.kernel.binding import Call, bind
@@ -20,8 +21,6 @@ from torch_kband.kernel.source import LANGUAGE_LOCK, load_function
 
 if TYPE_CHECKING:
     from torch_kband.region.graph import Region
-
-__all__ = ["Compiled", "GPUTarget", "Loaded", "compile_call", "compile_kernel", "cuda_target", "precompile"]
 
 
 @dataclass(frozen=True)
@@ -44,6 +43,7 @@ def compile_call(call: Call, target: GPUTarget) -> Any:
     constants = {argument.parameter: argument.value for argument in call.arguments if argument.type == "constexpr"}
     hints = {(n,): [["tt.divisibility", 16]] for n, argument in enumerate(call.arguments) if argument.divisible}
     options = {"num_warps": call.warps, "num_stages": call.stages, "maxnreg": call.max_registers}
+    options["enable_fp_fusion"] = True  # the default differs between versions
     with LANGUAGE_LOCK:
         function = load_function(call.source, call.function)
         try:
@@ -74,6 +74,11 @@ def precompile(call: Call, target: GPUTarget) -> None:
             driver.CudaLauncher(binary.src, binary.metadata)
         except Exception:
             return
+
+
+def warm_up() -> None:
+    """Triton hashes its own binary before its first compile, which takes up to a second."""
+    triton_key()
 
 
 def stream_getter() -> Callable[[int], int]:

@@ -81,7 +81,7 @@ def _run_time_range(arg1: Any, arg2: Any = None, step: Any = None, *hints: Any, 
     """As on a GPU, the loop variable is a scalar tensor, with its overflow and its rounding of quotients."""
     bounds = (0, arg1) if arg2 is None else (arg1, arg2)
     wide = any(isinstance(bound, tl.tensor) and bound.dtype == tl.int64 for bound in (*bounds, step))
-    for value in range(*bounds, 1 if step is None else step):
+    for value in range(bounds[0], bounds[1], 1 if step is None else step):
         yield _integer(value, wide or not -(2**31) <= value < 2**31)
 
 

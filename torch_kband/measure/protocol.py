@@ -13,6 +13,10 @@ from torch_kband.region.graph import Region
 GATE_VERSION = 1
 
 
+class GateError(Exception):
+    """The gate itself cannot work, which says nothing about any kernel."""
+
+
 @dataclass(frozen=True)
 class Task:
     region: Region

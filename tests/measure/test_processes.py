@@ -1,0 +1,76 @@
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.measure import chunked
+from torch_kband.kernel.binding import bind
+from torch_kband.kernel.compiler import compile_call, cuda_target
+from torch_kband.measure import channel
+from torch_kband.measure.client import Gate, GateError, workers_started
+from torch_kband.measure.compile_pool import CompilePool
+
+COMPILER = "torch_kband.measure.compile_worker"
+
+
+def judge_once():
+    with Gate(chunked.task(chunked.inputs(32))) as gate:
+        return gate.trials([chunked.kernel()], time.monotonic() + 600)[0]
+
+
+def test_a_later_gate_reuses_the_worker():
+    judge_once()
+    before = workers_started()
+    assert judge_once().fault is None
+    assert workers_started() == before
+
+
+@pytest.mark.parametrize("program", ["/no/such/python", "false"])
+def test_a_worker_that_does_not_start_is_an_error(monkeypatch, program):
+    monkeypatch.setattr(channel, "_shelf", {})
+    monkeypatch.setattr(sys, "executable", program)
+    with pytest.raises(GateError, match=r"does not start|died"):
+        judge_once()
+
+
+def test_keys_stay_out_of_the_workers_environment(monkeypatch):
+    for name in ("OPENAI_API_KEY", "KBAND_LLM_API_KEY", "HF_TOKEN"):
+        monkeypatch.setenv(name, "made-up")
+    assert "made-up" not in channel.child_environment().values()
+
+
+def test_compilers_fill_the_cache_entry_that_loading_reads(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    region = chunked.task(chunked.inputs(), lengths=()).region
+    [right], [wrong] = (bind(k, region).calls for k in (chunked.kernel(), chunked.kernel("tl.cumsum", "tl.missing")))
+    pool = CompilePool((9, 0), workers=1)
+    pool.start()
+    assert "missing" in pool.submit(wrong).result()
+    assert pool.submit(right).result() is None
+    pool.close()
+    [binary] = tmp_path.glob("*/*.cubin")
+    assert Path(compile_call(right, cuda_target((9, 0))).metadata_group[binary.name]) == binary
+    helper = channel.borrow(COMPILER)
+    libraries = Path(f"/proc/{helper.pid}/maps").read_text()
+    helper.kill()
+    assert "libtriton" in libraries
+    assert "libtorch" not in libraries
+
+
+def test_a_child_ends_with_its_parent():
+    script = f"import os, {channel.__name__} as c; print(c.Channel({COMPILER!r}).pid, flush=True); os._exit(0)"
+    status = Path(f"/proc/{int(subprocess.check_output([sys.executable, '-c', script], env=os.environ))}/status")
+
+    def running():
+        try:
+            return "zombie" not in status.read_text()
+        except OSError:
+            return False
+
+    deadline = time.monotonic() + 60
+    while running() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not running()

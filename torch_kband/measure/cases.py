@@ -1,0 +1,135 @@
+"""The cases of one task: which draws at which lengths, each with its reference."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from torch_kband.measure.draws import FALLBACKS, Draw, Drawer
+from torch_kband.measure.footprint import available_bytes, float64_peak_bytes, stored_bytes
+from torch_kband.measure.protocol import GateError, Task
+from torch_kband.measure.reference import Reference, sampled_reference, whole_reference
+from torch_kband.measure.tolerance import Fault, Unusable
+from torch_kband.region.graph import Region
+
+_PEAK_MARGIN = 1.25  # for the copies that single operations make inside
+_COMPARING_BYTES = 64  # of float64 temporaries, for each element of an output
+_KEPT_SHARE = 0.1  # of the memory may hold references that only a verdict needs
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    region: Region
+    inputs: list[torch.Tensor]
+    reference: Reference
+
+    @property
+    def informative(self) -> bool:
+        """Whether writing zeros would fail."""
+        return not self.reference or any(expected.informative for expected in self.reference.values())
+
+    def check(self, outputs: Sequence[torch.Tensor]) -> float:
+        """The worst relative RMS error of the outputs, or a `Fault`."""
+        errors = []
+        for number, expected in self.reference.items():
+            try:
+                errors.append(expected.check(outputs[number]))
+            except Fault as fault:
+                raise Fault(f"out{number} {fault}") from None
+        return max(errors, default=0.0)
+
+
+class Cases:
+    """Builds each case when it is first asked for."""
+
+    def __init__(self, task: Task, memory_limit: int | None) -> None:
+        self._device, self._memory_limit = task.device, memory_limit
+        real = None if task.real_inputs is None else [x.to(task.device) for x in task.real_inputs]
+        self._full = Drawer(task.region, real, task.device)
+        self._others = [Drawer(region, real, task.device) for region in task.other_lengths]
+        self._built: dict[tuple[Drawer, Draw], Case | str] = {}  # a case, or why its draw was dropped
+        self._too_large = {drawer for drawer in (self._full, *self._others) if not self._fits(drawer.region)}
+        self._room = _KEPT_SHARE * available_bytes(task.device)
+
+    def forget(self) -> None:
+        self._built.clear()
+
+    def quick(self) -> list[Case]:
+        """One or two cases at full length. The first is the one to time."""
+        first = self._first_informative(self._full, keep=True)
+        if first is None:
+            reasons = {built if isinstance(built, str) else "the truth is all zeros" for built in self._built.values()}
+            raise GateError(f"no draw of inputs can verify a kernel: {'; '.join(sorted(reasons))}")
+        second = [self._case(self._full, draw, keep=True) for draw in self._full.variations()[:1]]
+        return [first, *(case for case in second if case is not None and case is not first)]
+
+    def every(self) -> Iterator[Case]:
+        quick = self.quick()
+        yield from quick
+        # Real inputs can be so mild that a wrong scale inside a softmax would not show.
+        draws = [Draw.REAL, Draw.SYNTHETIC] if self._full.real is not None else []
+        yield from self._new(self._full, draws + self._full.variations(), quick)
+        others = [drawer for drawer in self._others if drawer not in self._too_large]
+        longest = max(others, key=lambda drawer: sum(map(stored_bytes, drawer.region.inputs)), default=None)
+        for drawer in others:
+            first = self._first_informative(drawer, keep=False)
+            if first is not None:
+                yield first
+                if drawer is longest:
+                    yield from self._new(drawer, drawer.variations(), [first])
+
+    def _new(self, drawer: Drawer, draws: list[Draw], seen: list[Case]) -> Iterator[Case]:
+        for draw in draws:
+            case = self._case(drawer, draw, keep=False)
+            if case is not None and all(case.name != other.name for other in seen):
+                yield case
+
+    def _first_informative(self, drawer: Drawer, keep: bool) -> Case | None:
+        for draw in (Draw.FRESH, *drawer.variations()[:1], Draw.SYNTHETIC, *FALLBACKS):
+            case = self._case(drawer, draw, keep)
+            if case is not None and case.informative:
+                return case
+        return None
+
+    def _case(self, drawer: Drawer, draw: Draw, keep: bool) -> Case | None:
+        built = self._built.get((drawer, draw))
+        if built is None:
+            try:
+                built = self._build(drawer, draw)
+            except Unusable as reason:
+                built = str(reason)
+            size = sum(map(stored_bytes, drawer.region.inputs)) + 12 * _output_elements(drawer.region)
+            if keep or isinstance(built, str) or size < self._room:
+                self._built[drawer, draw] = built
+                self._room -= 0 if isinstance(built, str) else size
+        return None if isinstance(built, str) else built
+
+    def _build(self, drawer: Drawer, draw: Draw) -> Case:
+        region, inputs, real = drawer.region, drawer.draw(draw), draw is Draw.REAL
+        name = draw.value
+        if drawer is not self._full:
+            name += f" of shapes {', '.join(str(list(spec.shape)) for spec in region.inputs)}"
+        if drawer not in self._too_large:
+            try:
+                return Case(name, region, inputs, whole_reference(region, inputs, drawer.roles, real))
+            except torch.OutOfMemoryError:
+                self._too_large.add(drawer)
+            except (IndexError, RuntimeError) as error:
+                if "CUDA" in str(error):
+                    raise
+                raise Unusable(f"eager raises {type(error).__name__}: {error}") from None
+        try:
+            return Case(name, region, inputs, sampled_reference(region, inputs, drawer.roles, real))
+        except Unusable:
+            raise
+        except Exception as error:
+            raise GateError(f"the truth does not fit in memory, and rows of it cannot be sampled: {error}") from error
+
+    def _fits(self, region: Region) -> bool:
+        limit = available_bytes(self._device) if self._memory_limit is None else self._memory_limit
+        return _PEAK_MARGIN * float64_peak_bytes(region) + _COMPARING_BYTES * _output_elements(region) <= limit
+
+
+def _output_elements(region: Region) -> int:
+    return sum(torch.Size(spec.shape).numel() for spec in region.output_specs)

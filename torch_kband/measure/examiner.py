@@ -1,0 +1,142 @@
+"""The worker's side of the gate: running one kernel on the cases, and timing it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+
+from torch_kband.kernel.errors import KernelError
+from torch_kband.kernel.plan import Kernel
+from torch_kband.kernel.runner import Runner
+from torch_kband.measure import timing
+from torch_kband.measure.arena import Arena, StrayWrite
+from torch_kband.measure.cases import Case, Cases
+from torch_kband.measure.protocol import Resources
+from torch_kband.measure.reference import tf32
+from torch_kband.measure.session import Session
+from torch_kband.measure.tolerance import Fault
+from torch_kband.region.run import run
+
+Reply = dict[str, Any]
+
+_LAUNCH_MILLISECONDS = 2.0  # enough to tell which launch is the longest
+
+
+class Examiner(Session):
+    """Each public method answers one request. `blame` tells the parent when a hang or a crash is the kernel's."""
+
+    def __init__(self, folder: str, memory_limit: int | None, blame: Callable[[bool], None]) -> None:
+        super().__init__(folder)
+        self._blame = blame
+        self._runners: dict[tuple[Kernel, str], Runner] = {}
+        with self.device_turn():
+            self._cases = Cases(self.task, memory_limit)
+            self._cases.quick()
+        if self.on_gpu:
+            from torch_kband.kernel.compiler import stream_getter, warm_up
+
+            warm_up()
+            stream_getter()
+
+    def trial(self, kernel: Kernel) -> Reply:
+        with self.device_turn():
+            cases = self._cases.quick()
+            errors = [self._check(kernel, case) for case in cases]
+            return {"error": errors[0]} | (self._time(kernel, cases[0]) if self.on_gpu else {})
+
+    def every_case(self, kernel: Kernel) -> Reply:
+        with self.device_turn():
+            errors = [self._check(kernel, case) for case in self._cases.every()]
+            return {"error": errors[0]}
+
+    def check_again(self, kernel: Kernel) -> Reply:
+        with self.device_turn():
+            case = self._cases.quick()[0]
+            if self.on_gpu:
+                return self._time(kernel, case)
+            with self._running(f"a later call on {case.name}"):
+                arena = Arena(self._runner(kernel, case), case.inputs)
+                arena.fill_with_junk()
+                arena.launch()
+                case.check(arena.outputs)
+            return {}
+
+    def race(self, kernel: Kernel) -> Reply:
+        """One round of whole calls, as the user's graph will make them."""
+        with self.device_turn():
+            case = self._cases.quick()[0]
+            with self._running(f"repeated calls on {case.name}"):
+                runner = self._runner(kernel, case)
+                arena = Arena(runner, case.inputs)
+                milliseconds = timing.call_milliseconds(partial(runner, *arena.inputs))
+                case.check(runner(*arena.inputs))
+                arena.check_bounds()
+            return {"milliseconds": milliseconds}
+
+    def race_eager(self) -> Reply:
+        region = self.task.region
+        with self.device_turn(), tf32(region.allow_tf32):
+            try:
+                work = partial(run, region, self._cases.quick()[0].inputs)
+                return {"milliseconds": timing.call_milliseconds(work), "baseline": "eager"}
+            except torch.OutOfMemoryError:
+                return {"milliseconds": timing.eager_bound_milliseconds(region), "baseline": "lower bound"}
+
+    def _check(self, kernel: Kernel, case: Case) -> float:
+        with self._running(case.name):
+            arena = Arena(self._runner(kernel, case), case.inputs)
+            arena.launch()
+            arena.check_bounds()
+            arena.check_written()
+            return case.check(arena.outputs)
+
+    def _time(self, kernel: Kernel, case: Case) -> Reply:
+        with self._running(f"a later call on {case.name}"):
+            runner = self._runner(kernel, case)
+            arena = Arena(runner, case.inputs)
+            graph = timing.capture(arena.launch)
+            # Only the timed replays can turn this junk into the right answer.
+            arena.fill_with_junk()
+            milliseconds = timing.gpu_milliseconds(graph.replay)
+            arena.check_bounds()
+            case.check(arena.outputs)
+            floor = timing.memory_floor_milliseconds(case.region)
+            if milliseconds < floor:
+                raise Fault(f"takes {milliseconds:.3g} ms, under the memory floor of {floor:.3g} ms")
+            used = _longest_launch(runner, arena)
+            return {"milliseconds": milliseconds, "resources": used and asdict(used)}
+
+    def _runner(self, kernel: Kernel, case: Case) -> Runner:
+        key = (kernel, case.region.key)
+        if key not in self._runners:
+            self._runners[key] = Runner(kernel, case.region, self.task.device)
+        return self._runners[key]
+
+    @contextmanager
+    def _running(self, what: str) -> Iterator[None]:
+        """Any other exception leaves the blame on the kernel, and the parent replaces this process."""
+        self._blame(True)
+        try:
+            yield
+            if self.on_gpu:
+                torch.cuda.synchronize()
+        except (Fault, KernelError, torch.OutOfMemoryError) as error:
+            if isinstance(error, StrayWrite):
+                self._cases.forget()
+            raise Fault(f"on {what}: {error}") from None
+        self._blame(False)
+
+
+def _longest_launch(runner: Runner, arena: Arena) -> Resources | None:
+    if not runner.loaded:
+        return None
+    longest = runner.loaded[0]
+    if len(runner.loaded) > 1:
+        pointers = [x.data_ptr() for x in (*arena.inputs, *arena.outputs, *arena.buffers)]
+        stream = torch.cuda.current_stream().cuda_stream
+        times = [timing.gpu_milliseconds(partial(x, pointers, stream), _LAUNCH_MILLISECONDS) for x in runner.loaded]
+        longest = runner.loaded[times.index(max(times))]
+    return timing.resources(longest.registers, longest.shared_bytes, longest.threads, longest.spills)

@@ -1,0 +1,55 @@
+"""How much memory a region takes and moves when it runs eagerly."""
+
+import math
+import os
+
+import torch
+
+from torch_kband.region.graph import Region, Step, TensorSpec
+from torch_kband.region.run import last_uses
+
+
+def is_view(step: Step) -> bool:
+    return step.name == "_unsafe_view" or bool(step.operator.is_view)
+
+
+def stored_bytes(spec: TensorSpec) -> int:
+    return min(math.prod(spec.shape), spec.span) * spec.dtype.itemsize
+
+
+def float64_peak_bytes(region: Region) -> int:
+    """The most memory alive at once when every floating tensor is float64."""
+    sizes = [math.prod(s.shape) * (8 if s.dtype.is_floating_point else s.dtype.itemsize) for s in region.specs]
+    owners = list(range(len(region.inputs)))
+    births = [0] * len(owners)
+    for position, step in enumerate(region.steps):
+        for _ in step.results:
+            owners.append(owners[next(step.refs()).number] if is_view(step) else len(owners))
+            births.append(position)
+    deaths = list(births)
+    for number, position in last_uses(region).items():
+        deaths[owners[number]] = max(deaths[owners[number]], position)
+    changes = [0] * (len(region.steps) + 2)
+    for number in set(owners):
+        changes[births[number]] += sizes[number]
+        changes[deaths[number] + 1] -= sizes[number]
+    alive = peak = 0
+    for change in changes:
+        alive += change
+        peak = max(peak, alive)
+    return peak
+
+
+def eager_traffic_bytes(region: Region) -> int:
+    """What eager has to read and write, one step at a time."""
+    steps = [step for step in region.steps if not is_view(step)]
+    written = sum(stored_bytes(spec) for step in steps for spec in step.results)
+    return written + sum(stored_bytes(region.specs[ref.number]) for step in steps for ref in set(step.refs()))
+
+
+def available_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    # A host out of memory kills processes instead of raising, so stay far from that.
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4

@@ -1,0 +1,150 @@
+"""What each input of a region means, read from the graph and from its real values. Names play no part."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import torch
+
+from torch_kband.measure.footprint import is_view
+from torch_kband.region.graph import PRODUCTS, Ref, Region, Step
+
+MASKED = -1e4  # an added value at or below this one stands for minus infinity
+
+_COPIES = frozenset({"_to_copy", "clone", "repeat", "constant_pad_nd"})
+_CONTRACTIONS = PRODUCTS | {"sum"}
+_EXPONENTIALS = frozenset({"exp", "exp2", "_softmax", "_safe_softmax", "_log_softmax", "logsumexp", "logcumsumexp"})
+_SQUASHES = frozenset({"sigmoid", "log_sigmoid_forward", "softplus"})
+_INDEX_ARGUMENTS = ("index", "indices", "target")
+
+
+class Kind(Enum):
+    DATA = auto()
+    LOG_GATE = auto()  # the logarithm of a decay
+    GATE = auto()  # a decay itself, from 0 to 1
+    GATE_LOGIT = auto()  # of either sign, and squashed into a decay
+    MASK = auto()  # true and false, or 1 and 0
+    BIAS = auto()  # added to scores, so minus infinity in it masks
+    INDEX = auto()
+    INTEGER = auto()
+
+
+GATES = (Kind.LOG_GATE, Kind.GATE, Kind.GATE_LOGIT)
+MASKS = (Kind.MASK, Kind.BIAS, Kind.INTEGER)
+
+
+@dataclass(frozen=True)
+class Role:
+    kind: Kind
+    sign: int = -1  # of a log gate: +1 for a rate that the formula negates
+    limit: int = 1  # of an index: the values from 0 up to this one are safe
+
+
+def find_roles(region: Region, real: Sequence[torch.Tensor] | None) -> list[Role]:
+    flow = _Flow(region)
+    return [_role(flow, number, real[number] if real else None) for number in range(len(region.inputs))]
+
+
+class _Flow:
+    """Which steps a tensor's values reach."""
+
+    def __init__(self, region: Region) -> None:
+        self.region = region
+        self.steps: list[tuple[Step, set[int], range]] = []
+        self.contracted: set[int] = set()  # results of a product or a sum, and all that is made from them
+        count = len(region.inputs)
+        for step in region.steps:
+            reads, results = {ref.number for ref in step.refs()}, range(count, count + len(step.results))
+            self.steps.append((step, reads, results))
+            if step.name in _CONTRACTIONS or reads & self.contracted:
+                self.contracted.update(results)
+            count = results.stop
+
+    def follow(self, number: int, through: Callable[[Step, set[int]], bool]) -> tuple[list[Step], set[int]]:
+        """The steps that read the tensor, at once or past steps that `through` accepts, and the tensors met."""
+        reached, tensors = [], {number}
+        for step, reads, results in self.steps:
+            if reads & tensors:
+                reached.append(step)
+                if through(step, reads):
+                    tensors.update(results)
+        return reached, tensors
+
+    def direct(self, number: int) -> tuple[list[Step], set[int]]:
+        return self.follow(number, lambda step, _: _moves_only(step))
+
+    def meets_scores(self, step: Step) -> bool:
+        return any(ref.number in self.contracted for ref in step.refs())
+
+
+def _moves_only(step: Step) -> bool:
+    return is_view(step) or step.name in _COPIES
+
+
+def _role(flow: _Flow, number: int, real: torch.Tensor | None) -> Role:
+    dtype = flow.region.inputs[number].dtype
+    if dtype == torch.bool:
+        return Role(Kind.MASK)
+    if not dtype.is_floating_point:
+        return _integer_role(flow, number)
+    values = real.float() if real is not None and real.numel() else torch.zeros(1)
+    low, high = values.min().item(), values.max().item()
+    users = flow.direct(number)[0]
+    tested = any(step.name in ("eq", "ne") or step.results[0].dtype == torch.bool for step in users)
+    only_tested = tested and all(_moves_only(step) or step.results[0].dtype == torch.bool for step in users)
+    if only_tested or (low < high and bool(((values == 0) | (values == 1)).all())):
+        return Role(Kind.MASK)
+    onward = {step.name for step in flow.follow(number, lambda step, _: step.name not in _CONTRACTIONS)[0]}
+    if onward & _EXPONENTIALS and any(step.name == "add" and flow.meets_scores(step) for step in users):
+        return Role(Kind.BIAS)
+    gate = _gate_role(flow, number, onward, low, high)
+    if gate is not None:
+        return gate
+    if low <= MASKED and high == 0:
+        return Role(Kind.BIAS)
+    # A decay that only multiplies a state leaves no trace in the graph.
+    return Role(Kind.GATE if 0 <= low < high <= 1 else Kind.DATA)
+
+
+def _gate_role(flow: _Flow, number: int, onward: set[str], low: float, high: float) -> Role | None:
+    size = torch.Size(flow.region.inputs[number].shape).numel()
+
+    def stays_a_gate(step: Step, reads: set[int]) -> bool:
+        # Keys and values are told from gates by entering a product: a contraction, or a multiplication that grows.
+        grows = step.name == "mul" and len(reads) > 1 and torch.Size(step.results[0].shape).numel() > size
+        return not (grows or step.name in _CONTRACTIONS or flow.meets_scores(step))
+
+    steps = [step for step in flow.follow(number, stays_a_gate)[0] if not flow.meets_scores(step)]
+    names = [step.name for step in steps]
+    summed = "cumsum" in names and bool(onward & _EXPONENTIALS)
+    if not (summed or {"exp", "exp2", "cumprod", "sigmoid", "pow"} & set(names)):
+        return None
+    telling = (*_SQUASHES, "log", "log2", "cumprod", "cumsum", "exp", "exp2")
+    first = next((name for name in names if name in telling), None)
+    if first is None:
+        return None
+    if first in ("log", "log2", "cumprod"):
+        return Role(Kind.GATE)
+    if first in _SQUASHES or low < 0 < high:
+        return Role(Kind.GATE_LOGIT)
+    return Role(Kind.LOG_GATE, sign=1 if high > 0 or (low == 0 and "neg" in names) else -1)
+
+
+def _integer_role(flow: _Flow, number: int) -> Role:
+    def stays_integer(step: Step, _: set[int]) -> bool:
+        return not step.results[0].dtype.is_floating_point and step.results[0].dtype != torch.bool
+
+    steps, tensors = flow.follow(number, stays_integer)
+    unchanged = flow.direct(number)[1]
+    limits = []
+    for step in steps:
+        named = dict(step.arguments)
+        for name in _INDEX_ARGUMENTS:
+            value = named.get(name)
+            for position, ref in enumerate(value if isinstance(value, tuple) else (value,)):
+                if isinstance(ref, Ref) and ref.number in tensors:
+                    shape = flow.region.specs[next(step.refs()).number].shape or (1,)
+                    axis = -1 if name == "target" else named.get("dim", position)
+                    # After arithmetic on an index, its safe range is unknown.
+                    limits.append(shape[axis] if ref.number in unchanged else 1)
+    return Role(Kind.INDEX, limit=max(min(limits), 1)) if limits else Role(Kind.INTEGER)

@@ -1,0 +1,161 @@
+"""How far one output may be from the truth."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from torch_kband.region.graph import Region
+
+EAGER_MULTIPLE = 4
+GROSS = 0.25  # an error this large, at the element's scale, is no rounding: the value is lost
+_FILL = -6e4  # a lowest value under this one fills masked places, and says nothing of the scale
+
+
+class Fault(Exception):
+    """Why a kernel is refused."""
+
+
+class Unusable(Exception):
+    """Why a draw can tell nothing about a kernel."""
+
+
+@dataclass(frozen=True)
+class Errors:
+    rms: float  # relative to the truth's RMS
+    largest: float  # relative to the scale at each element
+
+    def within(self, bound: "Errors") -> bool:
+        return self.rms <= bound.rms and self.largest <= bound.largest
+
+    def times(self, factor: float) -> "Errors":
+        return Errors(self.rms * factor, self.largest * factor)
+
+
+@dataclass(frozen=True)
+class Limits:
+    floor: Errors
+    cap: Errors
+
+    def around(self, eager: Errors) -> Errors:
+        wanted = eager.times(EAGER_MULTIPLE)
+        return Errors(
+            min(max(wanted.rms, self.floor.rms), self.cap.rms),
+            min(max(wanted.largest, self.floor.largest), self.cap.largest),
+        )
+
+
+# In roundings. A 16-bit kernel rounds a few times and sums in float32; a float32 kernel rounds in every sum.
+_NARROW = Limits(Errors(2, 16), Errors(5, 64))
+_TF32 = Limits(Errors(4, 32), Errors(10, 128))
+_WIDE = Limits(Errors(128, 1024), Errors(2048, 24576))
+_TF32_ROUNDING = 2.0**-10  # tensor cores truncate
+
+
+def limits_for(region: Region, output: torch.dtype) -> Limits:
+    dtypes = [region.precision, output] if output.is_floating_point else [region.precision]
+    choices = [(_NARROW if dtype.itemsize <= 2 else _WIDE, torch.finfo(dtype).eps / 2) for dtype in dtypes]
+    if region.allow_tf32 and region.precision == torch.float32:
+        choices.append((_TF32, _TF32_ROUNDING))
+    limits, rounding = max(choices, key=lambda choice: choice[1])
+    return Limits(limits.floor.times(rounding), limits.cap.times(rounding))
+
+
+class Expected:
+    """The truth of a floating output, and the bound on a kernel's distance from it.
+
+    Where the truth is NaN or infinite a kernel must be so too if `strict`, and may hold anything otherwise.
+    """
+
+    def __init__(self, truth: torch.Tensor, dtype: torch.dtype, limits: Limits, strict: bool) -> None:
+        self.truth = truth = torch.atleast_1d(truth.double())
+        self.limits, self.bound, self.strict = limits, limits.cap, strict
+        self._eager: torch.Tensor | None = None
+        self._either: torch.Tensor | None = None
+        info = torch.finfo(dtype)
+        # A GPU flushes float32 subnormals to zero, and narrower formats have few of them.
+        self._slack = info.tiny * (1 if info.tiny < 1e-30 else info.eps)
+        finite = truth.isfinite()
+        values = truth.where(finite, 0)
+        if values.abs().max() > 1.001 * info.max:
+            raise Unusable(f"the truth overflows {dtype}")
+        if not strict and finite.sum() < finite.numel() / 4:
+            raise Unusable("the truth is mostly not finite")
+        lowest = values.min().item()
+        self._ordinary = finite & (values > 0.999 * lowest) if lowest < _FILL else finite
+        squares = values.where(self._ordinary, 0).square()
+        self._norm = squares.sum().sqrt().item()
+        # Rows differ in scale (the first of a softmax is 50 times the RMS), and which axis is a row is not known.
+        whole = self._norm / math.sqrt(max(int(self._ordinary.sum()), 1))
+        self._lines = [squares.mean(axis, keepdim=True).sqrt().clamp(min=whole) for axis in range(truth.dim())]
+        self.informative = whole > 1e3 * self._slack
+
+    def calibrate(self, eager: torch.Tensor, single: torch.Tensor) -> None:
+        """Tighten the bound by eager's own error. `single` is the formula run in float32."""
+        eager = torch.atleast_1d(eager)
+        single_gap, eager_gap = self._gap(torch.atleast_1d(single), self.truth), self._gap(eager, self.truth)
+        # A formula that destroys rows gets most of them grossly wrong. Ill conditioning spoils many more a little.
+        lost, spoilt = (self._rows_over(single_gap, limit) for limit in (GROSS, self.limits.cap.largest / 2))
+        destroyed = lost | spoilt if 2 * lost.sum() > spoilt.sum() else torch.zeros_like(lost)
+        if destroyed.sum() > destroyed.numel() / 2:
+            raise Unusable("in float32 the formula loses most of its result")
+        # A kernel as good as the float32 run needs some room under the cap.
+        if not self._errors(single_gap.masked_fill(destroyed, 0)).within(self.limits.cap.times(0.5)):
+            raise Unusable("the formula is too ill-conditioned in float32")
+        self.bound = self.limits.around(self._errors(eager_gap.masked_fill(destroyed, 0)))
+        either = destroyed | self._rows_over(eager_gap, GROSS)
+        if either.any():
+            self._eager, self._either = eager, either
+
+    def check(self, output: torch.Tensor) -> float:
+        """The relative RMS error, or a `Fault`."""
+        output = torch.atleast_1d(output)
+        gap = self._gap(output, self.truth)
+        if self._eager is not None and self._either is not None:
+            gap = torch.where(self._either, gap.minimum(self._gap(output, self._eager.double())), gap)
+        errors = self._errors(gap)
+        if errors.within(self.bound):
+            return errors.rms
+        place = tuple(int(n) for n in torch.unravel_index(self._relative(gap).argmax().cpu(), gap.shape))
+        raise Fault(
+            f"has RMS error {errors.rms:.2g} (bound {self.bound.rms:.2g}) and largest error {errors.largest:.2g} "
+            f"(bound {self.bound.largest:.2g}): at {list(place)} it is {output[place].item():.6g}, "
+            f"not {self.truth[place].item():.6g}"
+        )
+
+    def _gap(self, values: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        values = values.double()
+        gap = (values - target).abs_().sub_(self._slack).clamp_(min=0).nan_to_num_(nan=math.inf, posinf=math.inf)
+        gap.masked_fill_(~(target.isfinite() | values.isfinite()), 0)
+        return gap if self.strict else gap.masked_fill_(~self.truth.isfinite(), 0)
+
+    def _relative(self, gap: torch.Tensor) -> torch.Tensor:
+        scale = self.truth.abs().nan_to_num_(nan=0, posinf=0)
+        for line in self._lines:
+            torch.maximum(scale, line, out=scale)
+        return (gap / scale).masked_fill_(gap == 0, 0)
+
+    def _errors(self, gap: torch.Tensor) -> Errors:
+        norm = gap.where(self._ordinary, 0).norm().item()
+        return Errors(norm / self._norm if self._norm else math.inf if norm else 0.0, self._relative(gap).max().item())
+
+    def _rows_over(self, gap: torch.Tensor, limit: float) -> torch.Tensor:
+        over = self._relative(gap) > limit
+        return over.any(-1, keepdim=True) if over.dim() > 1 else over
+
+
+class ExpectedIntegers:
+    """Equal to the truth or, where rounding breaks a tie the other way, to eager."""
+
+    def __init__(self, truth: torch.Tensor) -> None:
+        self.truth = self._eager = truth
+        self.informative = bool(truth.any())
+
+    def calibrate(self, eager: torch.Tensor, single: torch.Tensor) -> None:
+        self._eager = eager
+
+    def check(self, output: torch.Tensor) -> float:
+        wrong = (output != self.truth) & (output != self._eager)
+        if wrong.any():
+            raise Fault(f"differs from the truth in {int(wrong.sum())} places, first at {wrong.nonzero()[0].tolist()}")
+        return 0.0
