@@ -1,9 +1,10 @@
 """A straight-line ATen graph with no tensor data in it."""
 
 import hashlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import torch
@@ -26,6 +27,10 @@ class TensorSpec:
     def of(tensor: torch.Tensor) -> "TensorSpec":
         offset = int(tensor.storage_offset()) * tensor.element_size()
         return TensorSpec(tuple(tensor.shape), tuple(tensor.stride()), tensor.dtype, offset % 16 == 0)
+
+    @staticmethod
+    def contiguous(shape: tuple[int, ...], dtype: torch.dtype) -> "TensorSpec":
+        return TensorSpec(shape, tuple(prod(shape[dim + 1 :]) for dim in range(len(shape))), dtype)
 
     @property
     def span(self) -> int:
@@ -52,7 +57,7 @@ class Here:
 
 @dataclass(frozen=True)
 class Step:
-    """One ATen call. Its arguments are named as in the schema, defaults filled in, lists as tuples."""
+    """One ATen call. Arguments are named as in the schema, with positional defaults filled in and lists as tuples."""
 
     name: str
     overload: str
@@ -97,3 +102,25 @@ class Region:
         dtypes = [spec.dtype for spec in (*self.inputs, *operands) if spec.dtype.is_floating_point]
         dtypes = [torch.bfloat16 if dtype.itemsize < 2 else dtype for dtype in dtypes]
         return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
+
+
+def chained(
+    inputs: Sequence[TensorSpec], parts: Sequence[tuple[Region, Sequence[int]]], outputs: Sequence[int]
+) -> Region:
+    """Regions with one output each, run in turn. The inputs are numbered first, then each part's output."""
+    values, steps, count = [Ref(number) for number in range(len(inputs))], list[Step](), len(inputs)
+    for part, operands in parts:
+        own = len(part.specs) - len(part.inputs)
+        refs = [values[operand] for operand in operands] + [Ref(count + number) for number in range(own)]
+        for step in part.steps:
+            steps.append(replace(step, arguments=tuple((k, _renumbered(v, refs)) for k, v in step.arguments)))
+        values.append(refs[part.outputs[0].number])
+        count += own
+    allow_tf32 = any(part.allow_tf32 for part, _ in parts)
+    return Region(tuple(inputs), tuple(steps), tuple(values[output] for output in outputs), allow_tf32)
+
+
+def _renumbered(value: Any, refs: Sequence[Ref]) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_renumbered(item, refs) for item in value)
+    return refs[value.number] if isinstance(value, Ref) else value

@@ -24,6 +24,7 @@ class Trace:
     region: Region  # in-place calls appear as their pure twins
     written: frozenset[int]  # the inputs whose memory was changed
     faithful: bool  # False if a write to a view, or a call outside ATen, makes the region differ from the function
+    foreign: bool  # it calls an operator outside ATen, which may do anything
 
 
 class _Recorder(TorchDispatchMode):
@@ -35,7 +36,7 @@ class _Recorder(TorchDispatchMode):
         self.steps: list[Step] = []
         self.written: set[int] = set()
         self.stale: set[int] = set()
-        self.faithful = True
+        self.faithful, self.foreign = True, False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -55,8 +56,17 @@ class _Recorder(TorchDispatchMode):
             name = name.replace("__i", "__", 1) if name.startswith("__") else name.removesuffix("_")
             twin = getattr(getattr(torch.ops.aten, name, None), overload, None)
             self.faithful &= twin is not None and twin is not func and torch.Tag.inplace_view not in func.tags
-        self.faithful &= func.namespace == "aten" and bool(results)
+        self.foreign |= func.namespace != "aten"
+        self.faithful &= bool(results) and not self.foreign
         self._record(name, overload, named, results)
+        if (
+            targets
+            and self.faithful
+            and len({x.dtype for x in named.values() if isinstance(x, torch.Tensor)} - {torch.bool}) > 1
+        ):
+            self._record(
+                "_to_copy", "default", {"self": result, "dtype": results[0].dtype}, results[:1]
+            )  # no promotion
         for target in tree_leaves(targets):
             if isinstance(target, torch.Tensor):
                 self._note_write(target)
@@ -129,7 +139,7 @@ def trace(fn: Callable[..., Any], specs: Sequence[TensorSpec], devices: Sequence
     outputs = tuple(recorder._encode(leaf) for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
     allow_tf32 = any(device.type == "cuda" for device in devices) and _tf32_allowed()
     region = Region(tuple(specs), tuple(recorder.steps), outputs, allow_tf32)
-    return Trace(region, frozenset(recorder.written), recorder.faithful)
+    return Trace(region, frozenset(recorder.written), recorder.faithful, recorder.foreign)
 
 
 def _tf32_allowed() -> bool:

@@ -1,0 +1,175 @@
+"""Substitution, and the building and opening of reductions."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from itertools import count
+
+from torch_kband.formula import build, integers
+from torch_kband.formula.nodes import Affine, Const, Expr, Fold, Index, Load, Op, Reduce, Scan
+
+
+def rebuilt(expr: Expr, visit: Callable[[Expr], Expr]) -> Expr:
+    """The same node over visited children, simplified."""
+    children = tuple(map(visit, expr.children))
+    if children == expr.children:
+        return expr
+    match expr:
+        case Affine(terms, offset):
+            return integers.affine(zip(children, (coefficient for _, coefficient in terms)), offset)
+        case Load(tensor, _, precision):
+            return Load(tensor, children, precision)
+        case Op(name):
+            return build.apply(name, *children)
+        case Reduce(op, index):
+            return Reduce(op, index, children[0])
+        case Scan(op, index, _, _, reverse):
+            return Scan(op, index, children[0], children[1], reverse)
+    return expr  # the indices of a Named only say what it varies with
+
+
+def transform(expr: Expr, rule: Callable[[Expr, Callable[[Expr], Expr]], Expr | None]) -> Expr:
+    """Rewrite from the top. `rule(node, visit)` gives a node's replacement, or None to go on to its children."""
+    done: dict[Expr, Expr] = {}
+
+    def visit(node: Expr) -> Expr:
+        if node not in done:
+            done[node] = rule(node, visit) or rebuilt(node, visit)
+        return done[node]
+
+    return visit(expr)
+
+
+def replace(expr: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+    return transform(expr, lambda node, _: replacements.get(node))
+
+
+def substitute(expr: Expr, values: Mapping[Index, Expr]) -> Expr:
+    def rule(node: Expr, _: object) -> Expr | None:
+        if node.free.isdisjoint(values):
+            return node
+        return values[node] if isinstance(node, Index) else None
+
+    return transform(expr, rule)
+
+
+def fresh_index(extent: int, beside: Iterable[Expr], prefix: str = "r") -> Index:
+    taken = {index.name for expr in beside for index in expr.free}
+    return Index(next(name for number in count() if (name := f"{prefix}{number}") not in taken), extent)
+
+
+def opened(fold: Fold, index: Index | None = None) -> tuple[Index, Expr]:
+    """The body over a named index. Look inside a reduction only through this."""
+    index = index or fresh_index(fold.index.extent, [fold])
+    return index, substitute(fold.body, {fold.index: index})
+
+
+def _closed(index: Index, body: Expr) -> tuple[Index, Expr]:
+    inner = (int(node.index.name[1:]) for node in body.walk() if isinstance(node, Fold))
+    own = Index(f"_{max(inner, default=0) + 1}", index.extent)
+    return own, substitute(body, {index: own})
+
+
+def factors(expr: Expr, descend: Callable[[Expr], bool] = lambda _: True) -> list[Expr]:
+    """Expressions whose product is `expr`. One that `descend` refuses stays whole."""
+    match expr:
+        case Op("mul", (left, right)) if descend(expr):
+            return factors(left, descend) + factors(right, descend)
+        case Op("div", (left, right)) if descend(expr) and left is not build.ONE:
+            return [*factors(left, descend), build.div(build.ONE, right)]
+    return [expr]
+
+
+def product(parts: Iterable[Expr]) -> Expr:
+    """The inverse of `factors`: reciprocals become divisions again, since 1 / x alone may overflow."""
+    result: Expr = build.ONE
+    divisors = []
+    for part in parts:
+        match part:
+            case Op("div", (Const(1.0), divisor)):
+                divisors.append(divisor)
+            case _:
+                result = build.mul(result, part)
+    for divisor in divisors:
+        result = build.div(result, divisor)
+    return result
+
+
+def terms(expr: Expr) -> list[Expr]:
+    """Expressions whose sum is `expr`."""
+    match expr:
+        case Op("add", (left, right)):
+            return terms(left) + terms(right)
+        case Op("sub", (left, right)):
+            return terms(left) + [build.scale(-1, term) for term in terms(right)]
+        case Op("mul", (Const(factor), Op("add" | "sub") as inner)):
+            return [build.scale(factor, term) for term in terms(inner)]
+    return [expr]
+
+
+def total(parts: Iterable[Expr]) -> Expr:
+    result: Expr = build.ZERO
+    for part in parts:
+        factor, rest = build.constant_factor(part)
+        result = build.sub(result, build.scale(-factor, rest)) if factor < 0 else build.add(result, part)
+    return result
+
+
+def positive_scale(expr: Expr) -> tuple[float, Expr]:
+    """(c, x) with expr = c * x and c > 0, looking through a mask."""
+    match expr:
+        case Op("mul", (Const(factor), rest)) if 0 < factor < math.inf:
+            inner, rest = positive_scale(rest)
+            return factor * inner, rest
+        case Op("where", (condition, then, Const(fill))):
+            factor, rest = positive_scale(then)
+            if math.isinf(fill) or abs(fill / factor) <= build.FLOAT32_MAX:
+                return factor, build.where(condition, rest, Const(fill / factor))
+    return 1.0, expr
+
+
+def _seam(index: Index, body: Expr) -> int | None:
+    """Where two tensors were concatenated along the index."""
+    for node in body.walk():
+        match node:
+            case Op("join", (Op("nonnegative", (test,)), _, _)):
+                coefficients, offset = integers.linear_parts(test)
+                if coefficients in ({index: 1}, {index: -1}):
+                    return -offset if coefficients[index] == 1 else offset + 1
+    return None
+
+
+def reduce(op: str, index: Index, body: Expr) -> Expr:
+    """The sum or max over the index. It splits at concatenations, and what does not vary moves out of it."""
+    if index.extent == 1:
+        return substitute(body, {index: Const(0)})
+    if index not in body.free:
+        return build.scale(index.extent, body) if op == "sum" else body
+    if (seam := _seam(index, body)) is not None:
+        first, second = Index(index.name, seam), Index(index.name, index.extent - seam)
+        before = reduce(op, first, substitute(body, {index: first}))
+        after = reduce(op, second, substitute(body, {index: integers.shifted(second, seam)}))
+        return build.apply("add" if op == "sum" else "maximum", before, after)
+    if op == "max":
+        factor, body = positive_scale(body)
+        return build.scale(factor, Reduce(op, *_closed(index, body)))
+    parts = factors(body, lambda part: index in part.free)
+    varying = product(part for part in parts if index in part.free)
+    return product([Reduce(op, *_closed(index, varying)), *(part for part in parts if index not in part.free)])
+
+
+def scan(op: str, index: Index, body: Expr, position: Expr, reverse: bool = False) -> Expr:
+    if index.extent == 1:
+        return substitute(body, {index: Const(0)})
+    coefficients = integers.linear_parts(position)[0].values()
+    if coefficients and all(coefficient < 0 for coefficient in coefficients):  # flip, scan, flip
+        body = substitute(body, {index: integers.mirrored(index, index.extent)})
+        position, reverse = integers.mirrored(position, index.extent), not reverse
+    return Scan(op, *_closed(index, body), position, reverse)
+
+
+def refolded(fold: Fold, visit: Callable[[Expr], Expr]) -> Expr:
+    """`rebuilt` for rules that have to see named indices only."""
+    index, body = opened(fold)
+    if isinstance(fold, Scan):
+        return scan(fold.op, index, visit(body), visit(fold.position), fold.reverse)
+    return reduce(fold.op, index, visit(body))

@@ -1,0 +1,222 @@
+"""Rules for pointwise operations."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from torch_kband.formula.build import ONE, ZERO, add, all_of, any_of, apply, cast, div, exp, mul, negate, scale, sub
+from torch_kband.formula.build import where as choose
+from torch_kband.formula.errors import Unsupported
+from torch_kband.formula.nodes import Const, Expr, Kind
+from torch_kband.lift.call import Call, rule
+
+_KINDS: list[Kind] = ["bool", "int", "float"]
+
+
+def _clamp(value: Expr, low: float, high: float) -> Expr:
+    return apply("minimum", apply("maximum", value, Const(low)), Const(high))
+
+
+def _softplus(x: Expr) -> Expr:
+    return add(apply("maximum", x, ZERO), _soft_corner(x))
+
+
+def _soft_corner(x: Expr) -> Expr:
+    return apply("log1p", exp(scale(-1, apply("abs", x))))
+
+
+def _sign(x: Expr) -> Expr:
+    return sub(cast(apply("lt", ZERO, x), "float"), cast(apply("lt", x, ZERO), "float"))
+
+
+_OF_FLOAT: dict[str, Callable[[Expr], Expr]] = {
+    "reciprocal": lambda x: div(ONE, x),
+    "exp2": lambda x: exp(scale(math.log(2), x)),
+    "log2": lambda x: scale(1 / math.log(2), apply("log", x)),
+    "log10": lambda x: scale(1 / math.log(10), apply("log", x)),
+    "silu": lambda x: mul(x, apply("sigmoid", x)),
+    "mish": lambda x: mul(x, apply("tanh", _softplus(x))),
+    "hardsigmoid": lambda x: scale(1 / 6, _clamp(add(x, Const(3.0)), 0.0, 6.0)),
+    "hardswish": lambda x: scale(1 / 6, mul(x, _clamp(add(x, Const(3.0)), 0.0, 6.0))),
+    "log_sigmoid_forward": lambda x: sub(apply("minimum", x, ZERO), _soft_corner(x)),
+    "sign": _sign,
+    "sgn": _sign,
+    "isnan": lambda x: negate(apply("eq", x, x)),
+    "isinf": lambda x: apply("eq", apply("abs", x), Const(math.inf)),
+    "isneginf": lambda x: apply("eq", x, Const(-math.inf)),
+}
+
+
+@rule(*_OF_FLOAT)
+def composed(call: Call) -> Expr:
+    if call.part:
+        raise Unsupported(f"the second result of aten.{call.step.name}")
+    return cast(_OF_FLOAT[call.step.name](cast(call.raw("self"), "float")), call.kind)
+
+
+@rule("exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "tanh", "sigmoid", "erf", "sin", "cos", "atan", "sinh", "cosh")
+@rule("abs")
+def function(call: Call) -> Expr:
+    return apply(call.step.name, call.operand())
+
+
+@rule("floor", "ceil", "trunc", "round")
+def rounding(call: Call) -> Expr:
+    if call.get("decimals"):
+        raise Unsupported("rounding to decimals")
+    return apply(call.step.name, call.operand()) if call.kind == "float" else call.operand()
+
+
+@rule("add", "sub", "rsub", "mul", "maximum", "minimum")
+def arithmetic(call: Call) -> Expr:
+    name, left, right = call.step.name, call.operand(), call.operand("other")
+    if call.kind == "bool":
+        if call.get("alpha", 1) != 1:
+            raise Unsupported("a scaled sum of booleans")
+        return (any_of if name in ("add", "maximum") else all_of)([left, right])
+    if name == "rsub":
+        name, left, right = "sub", right, left
+    return apply(name, left, mul(call.operand("alpha", 1), right))
+
+
+@rule("neg")
+def neg(call: Call) -> Expr:
+    return mul(cast(Const(-1), call.kind), call.operand())
+
+
+@rule("div", "floor_divide")
+def divide(call: Call) -> Expr:
+    mode = "floor" if call.step.name == "floor_divide" else call.get("rounding_mode")
+    left, right = call.operand(), call.operand("other")
+    if call.kind == "float":
+        if mode:  # x * (1 / c) may land on the wrong side of a whole number
+            raise Unsupported("a rounded division of floats")
+        return div(left, right)
+    if mode == "floor":
+        return apply("floordiv", left, right)
+    size = apply("floordiv", apply("abs", left), right)
+    return choose(apply("nonnegative", left), size, mul(Const(-1), size))
+
+
+@rule("remainder")
+def remainder(call: Call) -> Expr:
+    if call.kind != "int":
+        raise Unsupported("a remainder of floats")
+    return apply("mod", call.operand(), call.operand("other"))
+
+
+@rule("pow")
+def power(call: Call) -> Expr:
+    base, exponent = call.operand(), call.operand("exponent")
+    if call.kind == "float":
+        return apply("pow", base, exponent)
+    if isinstance(exponent, Const) and exponent.value in range(1, 5):
+        return mul(*[base] * exponent.value)
+    raise Unsupported("a power of integers")
+
+
+@rule("lt", "le", "gt", "ge", "eq", "ne")
+def compare(call: Call) -> Expr:
+    name, sides = call.step.name, [call.raw("self"), call.raw("other")]
+    kind = max("int", *(side.kind for side in sides), key=_KINDS.index)
+    left, right = (cast(side, kind) for side in sides)
+    if name in ("gt", "ge"):
+        result = apply("lt" if name == "gt" else "le", right, left)
+    else:
+        result = negate(apply("eq", left, right)) if name == "ne" else apply(name, left, right)
+    return cast(result, call.kind)
+
+
+@rule(*(f"{family}_{name}" for family in ("logical", "bitwise") for name in ("and", "or", "xor", "not")))
+@rule("__and__", "__or__")
+def logic(call: Call) -> Expr:
+    if call.kind != "bool" and not call.step.name.startswith("logical"):
+        raise Unsupported("a bitwise operation on integers")
+    name, left = call.step.name.strip("_").rpartition("_")[2], cast(call.raw("self"), "bool")
+    if name == "not":
+        return cast(negate(left), call.kind)
+    right = cast(call.raw("other"), "bool")
+    return cast(choose(left, negate(right), right) if name == "xor" else apply(name, left, right), call.kind)
+
+
+@rule("where")
+def where(call: Call) -> Expr:
+    return choose(cast(call.raw("condition"), "bool"), call.operand(), call.operand("other"))
+
+
+@rule("masked_fill")
+def masked_fill(call: Call) -> Expr:
+    return choose(cast(call.raw("mask"), "bool"), call.operand("value"), call.operand())
+
+
+@rule("clamp", "clamp_min", "clamp_max", "hardtanh")
+def clamp(call: Call) -> Expr:
+    value, suffix = call.operand(), "_val" if call.step.name == "hardtanh" else ""
+    for limit, name in ((f"min{suffix}", "maximum"), (f"max{suffix}", "minimum")):
+        if call.get(limit) is not None:
+            value = apply(name, value, call.operand(limit))
+    return value
+
+
+@rule("relu")
+def relu(call: Call) -> Expr:
+    return apply("maximum", call.operand(), cast(ZERO, call.kind))
+
+
+@rule("leaky_relu")
+def leaky_relu(call: Call) -> Expr:
+    x = call.operand()
+    return choose(apply("lt", ZERO, x), x, scale(call["negative_slope"], x))
+
+
+@rule("elu", "celu")
+def elu(call: Call) -> Expr:
+    x, alpha, outer = call.operand(), call["alpha"], call.get("scale", 1)
+    below = scale(alpha, apply("expm1", scale(call.get("input_scale") or 1 / alpha, x)))
+    return scale(outer, choose(apply("lt", ZERO, x), x, below))
+
+
+@rule("softplus")
+def softplus(call: Call) -> Expr:
+    x = call.operand()
+    stretched = scale(call["beta"], x)
+    return choose(apply("lt", call.operand("threshold"), stretched), x, scale(1 / call["beta"], _softplus(stretched)))
+
+
+@rule("gelu")
+def gelu(call: Call) -> Expr:
+    x = call.operand()
+    if call.get("approximate") == "tanh":
+        inner = scale(2 * math.sqrt(2 / math.pi), add(x, scale(0.044715, mul(x, x, x))))
+        return mul(x, apply("sigmoid", inner))
+    return scale(0.5, mul(x, add(ONE, apply("erf", scale(math.sqrt(0.5), x)))))
+
+
+@rule("logaddexp")
+def logaddexp(call: Call) -> Expr:
+    left, right = call.operand(), call.operand("other")
+    larger = apply("maximum", left, right)
+    return choose(_OF_FLOAT["isinf"](larger), larger, add(larger, _soft_corner(sub(left, right))))
+
+
+@rule("lerp")
+def lerp(call: Call) -> Expr:
+    return add(call.operand(), mul(call.operand("weight"), sub(call.operand("end"), call.operand())))
+
+
+@rule("addcmul", "addcdiv")
+def add_product(call: Call) -> Expr:
+    product = apply(call.step.name.removeprefix("addc"), call.operand("tensor1"), call.operand("tensor2"))
+    return add(call.operand(), mul(call.operand("value", 1), product))
+
+
+@rule("nan_to_num")
+def nan_to_num(call: Call) -> Expr:
+    x = call.operand()
+    if call.kind != "float":
+        return x
+    largest = torch.finfo(call.result.dtype).max
+    finite = choose(apply("eq", x, Const(math.inf)), call.operand("posinf", largest), x)
+    finite = choose(apply("eq", x, Const(-math.inf)), call.operand("neginf", -largest), finite)
+    return choose(apply("eq", x, x), finite, call.operand("nan", 0.0))

@@ -1,0 +1,158 @@
+"""Rules for products, reductions and running sums."""
+
+from collections.abc import Callable, Sequence
+from math import inf, prod
+
+import torch
+
+from torch_kband.formula import build, rewrite
+from torch_kband.formula.errors import Unsupported
+from torch_kband.formula.nodes import Const, Expr, Index
+from torch_kband.lift.call import Call, rule
+
+
+def _contract(call: Call, left: str, right: str) -> Expr:
+    if call.kind != "float":
+        raise Unsupported("a product of integer matrices")
+    inner = rewrite.fresh_index(call.shape(left)[-1], call.indices)
+    if len(call.shape(right)) == 1:
+        first, second = call.read((*call.indices, inner), left), call.read([inner], right)
+    else:
+        *batch, row, column = call.indices
+        first, second = call.read((*batch, row, inner), left), call.read((*batch, inner, column), right)
+    return rewrite.reduce("sum", inner, build.mul(first, second))
+
+
+@rule("mm", "bmm", "mv", "dot")
+def product(call: Call) -> Expr:
+    return _contract(call, "self", call.step.arguments[1][0])
+
+
+@rule("addmm", "baddbmm")
+def product_with_bias(call: Call) -> Expr:
+    result = build.scale(call.get("alpha", 1), _contract(call, call.step.arguments[1][0], call.step.arguments[2][0]))
+    beta = call.get("beta", 1)
+    return build.add(build.scale(beta, call.operand()), result) if beta else result
+
+
+def _dims(call: Call) -> list[int]:
+    given, rank = call.get("dim", ()), len(call.shape())
+    listed = given if isinstance(given, tuple) else (given,)
+    return sorted(dim % rank for dim in listed) if listed and rank else list(range(rank))
+
+
+def _over(call: Call, op: str, term: Callable[[Expr], Expr] = lambda x: x) -> Expr:
+    """Reduce `term` of the elements of `self` along the call's dimensions."""
+    dims, shape = _dims(call), call.shape()
+    indices, inner = list(call.indices), list[Index]()
+    for dim in dims:
+        inner.append(rewrite.fresh_index(shape[dim], [*call.indices, *inner]))
+        indices[dim : dim + (len(call.indices) == len(shape))] = [inner[-1]]
+    element = call.read(indices)
+    if call.kind == "int" and (element.kind != "bool" or prod(index.extent for index in inner) > 2**24):
+        raise Unsupported("a reduction of integers")
+    value = term(build.cast(element, "float"))
+    for index in reversed(inner):
+        value = rewrite.reduce(op, index, value)
+    return value
+
+
+def _count(call: Call) -> int:
+    return prod(call.shape()[dim] for dim in _dims(call))
+
+
+@rule("sum", "mean")
+def sum_(call: Call) -> Expr:
+    total = build.cast(_over(call, "sum"), call.kind)
+    return build.scale(1 / _count(call), total) if call.step.name == "mean" else total
+
+
+@rule("amax", "amin", "max", "min", "any", "all")
+def extreme(call: Call) -> Expr:
+    if call.part:
+        raise Unsupported("the position of a maximum or minimum")
+    sign = 1 if call.step.name in ("amax", "max", "any") else -1
+    truth = call.step.name in ("any", "all")
+
+    def signed(x: Expr) -> Expr:
+        return build.scale(sign, build.cast(build.cast(x, "bool"), "float") if truth else x)
+
+    return build.cast(build.scale(sign, _over(call, "max", signed)), call.kind)
+
+
+@rule("logsumexp")
+def logsumexp(call: Call) -> Expr:
+    peak = _over(call, "max")
+    shift = build.where(build.apply("eq", build.apply("abs", peak), Const(inf)), build.ZERO, peak)
+    return build.add(build.apply("log", _over(call, "sum", lambda x: build.exp(build.sub(x, shift)))), shift)
+
+
+@rule("linalg_vector_norm")
+def norm(call: Call) -> Expr:
+    order = float(call["ord"])
+    if order == inf:
+        return _over(call, "max", lambda x: build.apply("abs", x))
+    if order <= 0:
+        raise Unsupported(f"a norm of order {order}")
+    return _root(_over(call, "sum", lambda x: _magnitude(x, order)), order)
+
+
+def _magnitude(x: Expr, order: float) -> Expr:
+    return build.apply("pow", x if order == 2 else build.apply("abs", x), Const(order))
+
+
+def _root(x: Expr, order: float) -> Expr:
+    return build.apply("pow", x, Const(1 / order))
+
+
+@rule("var", "std")
+def spread(call: Call) -> Expr:
+    if call.step.overload != "correction" or _count(call) <= call.get("correction", 1):
+        raise Unsupported(f"this form of aten.{call.step.name}")
+    mean = build.scale(1 / _count(call), _over(call, "sum"))
+    squares = _over(call, "sum", lambda x: _magnitude(build.sub(x, mean), 2.0))
+    variance = build.scale(1 / (_count(call) - call.get("correction", 1)), squares)
+    return variance if call.step.name == "var" else build.apply("sqrt", variance)
+
+
+@rule("_cdist_forward", "_euclidean_dist")
+def distance(call: Call) -> Expr:
+    order = float(call.get("p", 2))
+    if not 0 < order < inf:
+        raise Unsupported(f"a distance of order {order}")
+    *batch, row, column = call.indices
+    inner = rewrite.fresh_index(call.shape("x1")[-1], call.indices)
+    left, right = call.read((*batch, row, inner), "x1"), call.read((*batch, column, inner), "x2")
+    if call.step.name == "_cdist_forward":
+        return _root(rewrite.reduce("sum", inner, _magnitude(build.sub(left, right), order)), order)
+    pairs: Sequence[tuple[Expr, Expr]] = ((left, left), (right, right), (build.scale(-2, left), right))
+    squared = rewrite.total(rewrite.reduce("sum", inner, build.mul(*pair)) for pair in pairs)
+    return _root(build.apply("maximum", squared, build.ZERO), order)
+
+
+def _along(call: Call) -> tuple[Index, Expr]:
+    """`self` along the call's dimension, over a new index."""
+    if not call.indices:
+        raise Unsupported(f"aten.{call.step.name} of a scalar")
+    inner = rewrite.fresh_index(call.shape()[call.dim()], call.indices)
+    return inner, call.read_along(call.dim(), inner)
+
+
+@rule("_softmax", "_log_softmax")
+def softmax(call: Call) -> Expr:
+    inner, score = _along(call)
+    peak = rewrite.reduce("max", inner, score)
+    total = rewrite.reduce("sum", inner, build.exp(build.sub(score, peak)))
+    shifted = build.sub(call.operand(), peak)
+    if call.step.name == "_softmax":
+        return build.div(build.exp(shifted), total)
+    return build.sub(shifted, build.apply("log", total))
+
+
+@rule("cumsum", "cumprod")
+def running(call: Call) -> Expr:
+    inner, element = _along(call)
+    if call.kind != "float" and (call.spec().dtype != torch.bool or inner.extent > 2**24):
+        raise Unsupported("a running sum of integers")
+    op = call.step.name.removeprefix("cum")
+    return build.cast(rewrite.scan(op, inner, build.cast(element, "float"), call.indices[call.dim()]), call.kind)

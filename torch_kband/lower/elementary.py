@@ -1,0 +1,46 @@
+"""Floating-point functions as tile operations, with cheaper forms where 16 bits are the working precision."""
+
+import math
+
+from torch_kband.tile.builder import Builder
+from torch_kband.tile.program import Value
+
+LOG2_E = 1 / math.log(2)
+_RENAMED = {"maximum": "maximum_or_nan", "minimum": "minimum_or_nan", "round": "rint"}
+# Below this, expm1(x), log1p(x) and tanh(x) are x to 0.03%. Above it, the plain formulas lose less than that.
+_SMALL = 2.0**-11
+
+
+def scaled(tiles: Builder, factor: float, x: Value) -> Value:
+    """factor * x, merged with a constant factor that x already has."""
+    if x.op == "mul" and x.args[0].op == "constant" and 1e-30 < abs(factor * x.args[0].detail) < 1e30:
+        return tiles("mul", factor * x.args[0].detail, x.args[1])
+    return tiles("mul", factor, x)
+
+
+def exp(tiles: Builder, x: Value, factor: float = 1.0) -> Value:
+    """exp(factor * x)"""
+    return tiles("exp2", scaled(tiles, factor * LOG2_E, x))
+
+
+def function(tiles: Builder, name: str, args: list[Value], narrow: bool) -> Value:
+    x = args[0]
+
+    def unless_small(value: Value) -> Value:
+        return tiles("where", tiles("lt", x if x.op == "exp2" else tiles("abs", x), _SMALL), x, value)
+
+    def over_one_plus(numerator: float, denominator: Value) -> Value:
+        return tiles("fast_dividef" if narrow else "div", numerator, tiles("add", 1.0, denominator))
+
+    match name:
+        case "exp":
+            return exp(tiles, x)
+        case "sigmoid":
+            return over_one_plus(1.0, exp(tiles, x, -1))
+        case "tanh" if narrow:
+            return unless_small(tiles("sub", 1.0, over_one_plus(2.0, exp(tiles, x, 2))))
+        case "expm1" if narrow:
+            return unless_small(tiles("sub", exp(tiles, x), 1.0))
+        case "log1p" if narrow:
+            return unless_small(tiles("mul", math.log(2), tiles("fast_log2f", tiles("add", 1.0, x))))
+    return tiles(_RENAMED.get(name, name), *args)

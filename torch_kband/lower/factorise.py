@@ -1,0 +1,183 @@
+"""Weights as sums of terms row(i) * <left(i), right(j)> * decay(i, j) * column(j), which a state can carry."""
+
+import math
+from dataclasses import dataclass, replace
+
+from torch_kband.formula import build, integers, rewrite
+from torch_kband.formula.nodes import Expr, Index, Op, Reduce
+from torch_kband.lower.axes import substituted
+from torch_kband.lower.frame import dot_sides
+from torch_kband.lower.mask import Band, find_mask, inside
+from torch_kband.lower.pairwise import Pairwise, Sweep
+
+MAX_TERMS = 4
+
+
+class NotFactorisable(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Term:
+    """where(row_live & column_live, row * column * dot * base ** steps * exp(gap + row_log + column_log), 0)"""
+
+    row: Expr = build.ONE
+    column: Expr = build.ONE
+    row_live: Expr = build.TRUE
+    column_live: Expr = build.TRUE
+    dot: Reduce | None = None
+    power: tuple[Expr, Expr] | None = None  # base and steps, which is row - column plus a constant
+    gap: Expr = build.ZERO  # gap(i, j) = gap(i, p) + gap(p, j) for every p
+    row_log: Expr = build.ZERO
+    column_log: Expr = build.ZERO
+
+    def times(self, other: "Term") -> "Term":
+        if (self.dot and other.dot) or (self.power and other.power):
+            raise NotFactorisable
+        return Term(
+            build.mul(self.row, other.row),
+            build.mul(self.column, other.column),
+            build.all_of([self.row_live, other.row_live]),
+            build.all_of([self.column_live, other.column_live]),
+            self.dot or other.dot,
+            self.power or other.power,
+            build.add(self.gap, other.gap),
+            build.add(self.row_log, other.row_log),
+            build.add(self.column_log, other.column_log),
+        )
+
+
+@dataclass(frozen=True)
+class Recurrent:
+    shape: Pairwise
+    column: Index
+    lag: int | None  # row i sees the columns up to i - lag; None if it sees them all
+    terms: dict[Sweep, list[Term]]  # the weights of the columns before a row's own chunk
+
+
+def factorise(shape: Pairwise) -> Recurrent | None:
+    column = shape.sweeps[0].column
+    masks = [find_mask(shape, [sweep], read_inputs=False) for sweep in shape.sweeps]
+    band = masks[0].band
+    if shape.running_in(shape.sweeps) or any(sweep.column is not column for sweep in shape.sweeps):
+        return None
+    if any(mask.band != band or mask.guards for mask in masks) or max(-band.low, band.high) < math.inf:
+        return None
+    if band.high < math.inf:
+        return factorise(_mirrored(shape, column))
+    lag = None if band == Band() else int(band.low)
+    earlier = band if lag is None else Band(low=1 if lag in (0, 1) else lag + 1)
+    reader = _Terms(shape.row, column, ordered=lag is not None)
+    try:
+        return Recurrent(
+            shape, column, lag, {s: reader.of(s, inside(s.weight, earlier, shape.row, column)) for s in shape.sweeps}
+        )
+    except NotFactorisable:
+        return None
+
+
+def _mirrored(shape: Pairwise, column: Index) -> Pairwise:
+    """Rows that see later columns see earlier ones once both are counted from the end."""
+    flips: dict[Index, Expr] = {index: integers.mirrored(index, index.extent) for index in (shape.row, column)}
+    sweeps = tuple(
+        replace(s, weight=rewrite.substitute(s.weight, flips), value=s.value and rewrite.substitute(s.value, flips))
+        for s in shape.sweeps
+    )
+    return replace(shape, sweeps=sweeps, outputs=substituted(shape.outputs, flips))
+
+
+class _Terms:
+    def __init__(self, row: Index, column: Index, ordered: bool) -> None:
+        self.row, self.column, self.ordered = row, column, ordered
+
+    def of(self, sweep: Sweep, weight: Expr) -> list[Term]:
+        terms = self._expand(weight) if sweep.op == "sum" else [self._exponential(weight)]
+        for term in terms:
+            known_early = (term.column, term.column_live, term.column_log, term.gap, sweep.value or build.ONE)
+            if any(expr.names() for expr in (*known_early, term.dot or build.ONE, *(term.power or ()))):
+                raise NotFactorisable  # the state would need a row's result
+            if term.power and (term.gap, term.column_log) != (build.ZERO, build.ZERO):
+                raise NotFactorisable  # one could hide the other's underflow
+        return terms
+
+    def _expand(self, expr: Expr) -> list[Term]:
+        row, column = self.row, self.column
+        match expr:
+            case Op("exp", (exponent,)) if column in expr.free:
+                return [self._exponential(exponent)]
+            case _ if column not in expr.free:
+                return [Term(row=expr)]
+            case _ if row not in expr.free:
+                return [Term(column=expr)]
+            case Op("mul", (left, right)):
+                return self._few([a.times(b) for a in self._expand(left) for b in self._expand(right)])
+            case Op("div", (left, right)) if not {row, column} <= right.free:
+                divisor = Term(**{"column" if column in right.free else "row": build.div(build.ONE, right)})
+                return [term.times(divisor) for term in self._expand(left)]
+            case Op("add" | "sub"):
+                return self._few([term for part in rewrite.terms(expr) for term in self._expand(part)])
+            case Op("where", (condition, then, build.ZERO)):
+                return [term.times(self._condition(condition)) for term in self._expand(then)]
+            case Op("pow", (base, Op("float", (steps,)))) if self.ordered and base.free.isdisjoint({row, column}):
+                if (integers.distance(steps, row, column) or (0,))[0] == 1:
+                    return [Term(power=(base, steps))]
+            case Reduce("sum") if dot_sides(rewrite.opened(expr)[1], row, column):
+                return [Term(dot=expr)]
+        raise NotFactorisable
+
+    @staticmethod
+    def _few(terms: list[Term]) -> list[Term]:
+        if len(terms) > MAX_TERMS:
+            raise NotFactorisable
+        return terms
+
+    def _condition(self, condition: Expr) -> Term:
+        parts = condition.args if isinstance(condition, Op) and condition.name == "and" else (condition,)
+        if any({self.row, self.column} <= part.free for part in parts):
+            raise NotFactorisable
+        column_live = build.all_of(part for part in parts if self.column in part.free)
+        return Term(row_live=build.all_of(p for p in parts if self.column not in p.free), column_live=column_live)
+
+    def _exponential(self, exponent: Expr) -> Term:
+        """exp(exponent) as a term."""
+        row, column, result = self.row, self.column, Term()
+        rows, columns = [], []
+        for part in rewrite.terms(exponent):
+            factor, rest = build.constant_factor(part)
+            match rest:
+                case _ if column not in part.free:
+                    rows.append(part)
+                case _ if row not in part.free:
+                    columns.append(part)
+                case Op("where", (condition, then, build.MINUS_INFINITY)) if factor > 0:
+                    result = result.times(self._condition(condition)).times(
+                        self._exponential(build.scale(factor, then))
+                    )
+                case _:
+                    result = result.times(self._linear_in_distance(part))
+        gaps = []
+        for part in list(rows) if self.ordered else ():  # f(i) - f(j)
+            opposite = build.scale(-1, rewrite.substitute(part, {row: column}))
+            if opposite in columns and not part.names():
+                rows.remove(part)
+                columns.remove(opposite)
+                factor, rest = build.constant_factor(part)
+                gaps.append(build.scale(factor, build.sub(rest, rewrite.substitute(rest, {row: column}))))
+        logs = Term(gap=rewrite.total(gaps), row_log=rewrite.total(rows), column_log=rewrite.total(columns))
+        return result.times(logs)
+
+    def _linear_in_distance(self, part: Expr) -> Term:
+        """rate * (row - column + constant), or rate * (f(row) - f(column))"""
+        row, column = self.row, self.column
+        factors = rewrite.factors(part)
+        varying = [factor for factor in factors if not factor.free.isdisjoint({row, column})]
+        rate = rewrite.product(factor for factor in factors if factor not in varying)
+        match varying:
+            case [Op("float", (steps,))] if self.ordered and (found := integers.distance(steps, row, column)):
+                offset = found[1]
+                gap = build.mul(rate, build.cast(integers.shifted(steps, -offset), "float"))
+                return Term(gap=gap, row_log=build.scale(offset, rate))
+            case [Op("sub", (a, b))] if self.ordered and a.free & {row, column} != b.free & {row, column}:
+                if rewrite.substitute(a, {row: column}) is b or rewrite.substitute(b, {row: column}) is a:
+                    return Term(gap=part)
+        raise NotFactorisable

@@ -1,0 +1,154 @@
+"""Building tile programs. Equal values are made once, each in the outermost loop that can hold it."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from torch_kband.tile.program import Axis, Block, Carry, Loop, Store, Value
+
+Operand = Value | int | float | bool
+Key = TypeVar("Key")
+
+_COMPARISONS = frozenset({"lt", "le", "ge", "eq"})
+_BY_WIDTH = ["int1", "int32", "int64", "bfloat16", "float16", "float32", "float64", "pointer"]
+_FOLDS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1}
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.root = Block()
+        self._open = self.root
+        self._known: dict[Any, Value] = {}
+
+    def make(self, op: str, args: tuple[Value, ...], axes: tuple[Axis, ...], dtype: str, detail: Any = None) -> Value:
+        key = (op, args, axes, dtype, repr(detail))
+        if key not in self._known:
+            block = max((arg.block for arg in args), key=lambda block: block.depth, default=self.root)
+            self._known[key] = Value(op, args, axes, dtype, detail, block)
+            block.statements.append(self._known[key])
+        return self._known[key]
+
+    def value(self, operand: Operand) -> Value:
+        if isinstance(operand, Value):
+            return operand
+        dtype = "int1" if isinstance(operand, bool) else "int32" if isinstance(operand, int) else "float32"
+        return self.make("constant", (), (), dtype, operand)
+
+    def parameter(self, name: str, dtype: str) -> Value:
+        return self.make("parameter", (), (), dtype, name)
+
+    def program_id(self) -> Value:
+        return named(self.make("program_id", (), (), "int32"), "program")
+
+    def lanes(self, axis: Axis) -> Value:
+        """0, 1, 2, ... along the axis."""
+        return named(self.make("arange", (), (axis,), "int32"), axis.name)
+
+    def __call__(self, op: str, *operands: Operand) -> Value:
+        """A pointwise operation. Its operands broadcast by axis."""
+        args = [self.value(operand) for operand in operands]
+        known = [arg.detail if arg.op == "constant" else None for arg in args]
+        if op in _FOLDS and None not in known:
+            return self.value(_FOLDS[op](*known))
+        if op in _NEUTRAL and known[1] == _NEUTRAL[op]:
+            return args[0]
+        if op in ("add", "mul") and known[0] == _NEUTRAL[op]:
+            return args[1]
+        axes = tuple(sorted({axis for arg in args for axis in arg.axes}))
+        dtype = "int1" if op in _COMPARISONS else max((arg.dtype for arg in args), key=_BY_WIDTH.index)
+        return self.make(op, tuple(self._lined_up(arg, axes) for arg in args), axes, dtype)
+
+    def _lined_up(self, value: Value, axes: tuple[Axis, ...]) -> Value:
+        if value.axes in ((), axes):
+            return value
+        return self.make("expand", (value,), axes, value.dtype)
+
+    def broadcast(self, operand: Operand, axes: tuple[Axis, ...]) -> Value:
+        value = self.value(operand)
+        if value.axes == axes:
+            return value
+        return self.make("broadcast" if value.axes else "full", (self._lined_up(value, axes),), axes, value.dtype)
+
+    def cast(self, value: Value, dtype: str) -> Value:
+        if value.op == "cast" and value.dtype == "float32" and value.args[0].dtype == dtype and "float16" in dtype:
+            return value.args[0]
+        if value.dtype == dtype:
+            return value
+        result = self.make("cast", (value,), value.axes, dtype)
+        result.label = value.hint and f"{value.hint}_{dtype}"
+        return result
+
+    def all_of(self, *conditions: Value | None) -> Value | None:
+        """None stands for a condition that always holds."""
+        result = None
+        for condition in dict.fromkeys(filter(None, conditions)):
+            result = self("and", result, condition) if result else condition
+        return result
+
+    def masked(self, condition: Value | None, value: Value, fill: Operand) -> Value:
+        return self("where", condition, value, fill) if condition else value
+
+    def load(self, pointer: Value, dtype: str, mask: Value | None) -> Value:
+        """Masked elements read as zero. No kernel loads what it stores, so loads move like any other value."""
+        args = (pointer, self._lined_up(mask, pointer.axes)) if mask else (pointer,)
+        return self.make("load", args, pointer.axes, dtype)
+
+    def store(self, pointer: Value, value: Value, mask: Value | None) -> None:
+        args = (pointer, value, mask) if mask else (pointer, value)
+        self._open.statements.append(Store(tuple(self._lined_up(arg, pointer.axes) for arg in args)))
+
+    def reduce(self, op: str, value: Value, axis: Axis) -> Value:
+        kept = tuple(other for other in value.axes if other != axis)
+        return self.make("reduce", (value,), kept, value.dtype, (op, value.axes.index(axis)))
+
+    def scan(self, op: str, value: Value, axis: Axis, reverse: bool) -> Value:
+        return self.make("scan", (value,), value.axes, value.dtype, (op, value.axes.index(axis), reverse))
+
+    def relabel(self, value: Value, axes: tuple[Axis, ...]) -> Value:
+        return self.make("relabel", (value,), axes, value.dtype)
+
+    def dot(self, left: Value, right: Value, axis: Axis, precision: str | None, onto: Value | None = None) -> Value:
+        """The float32 product of two matrices along an axis that they share, added to `onto`."""
+        axes = tuple(sorted({*left.axes, *right.axes} - {axis}))
+        if axes[0] not in left.axes:
+            left, right = right, left
+        args = (self._turned(left, (axes[0], axis)), self._turned(right, (axis, axes[1])))
+        return self.make("dot", (*args, self.broadcast(onto, axes)) if onto else args, axes, "float32", precision)
+
+    def _turned(self, matrix: Value, axes: tuple[Axis, Axis]) -> Value:
+        return matrix if matrix.axes == axes else self.make("transpose", (matrix,), axes, matrix.dtype)
+
+    def loop(
+        self,
+        name: str,
+        span: tuple[Operand, Operand, int],
+        state: Mapping[Key, Value],
+        body: Callable[[Value, dict[Key, Value]], Mapping[Key, Value]],
+        trips: float,
+        prefetch: bool = False,
+    ) -> dict[Key, Value]:
+        """The state after `state = body(counter, state)` for each counter in `range(*span)`.
+
+        A carried value is named after its key.
+        """
+        outer, inner = self._open, Block(self._open.depth + 1)
+        start, stop = self.value(span[0]), self.value(span[1])
+
+        def carried(block: Block) -> dict[Key, Value]:
+            return {key: Value("carried", (), x.axes, x.dtype, None, block, str(key)) for key, x in state.items()}
+
+        counter, current, final = Value("carried", (), (), "int32", None, inner, name), carried(inner), carried(outer)
+        self._open = inner
+        following = {**current, **body(counter, dict(current))}
+        self._open = outer
+        carries = [
+            Carry(x, current[key], self.broadcast(following[key], x.axes), final[key]) for key, x in state.items()
+        ]
+        outer.statements.append(Loop(counter, start, stop, span[2], inner, carries, trips, prefetch))
+        return final
+
+
+def named(value: Value, hint: str) -> Value:
+    value.hint = value.hint or hint
+    return value

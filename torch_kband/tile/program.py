@@ -1,0 +1,84 @@
+"""The tile program: loops with carried values over operations on tiles with named axes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+
+@dataclass(frozen=True, order=True)
+class Axis:
+    """A dimension of a tile. Every tile holds its axes in sorted order, so they line up by themselves."""
+
+    rank: int
+    name: str
+    size: int
+
+
+@dataclass(eq=False)
+class Block:
+    depth: int = 0
+    statements: list["Statement"] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Value:
+    op: str
+    args: tuple["Value", ...]
+    axes: tuple[Axis, ...]
+    dtype: str
+    detail: Any
+    block: Block
+    hint: str | None = None  # gives the value a line of its own, under this name
+    label: str | None = None  # its name, should it need a line anyway
+
+    @property
+    def elements(self) -> int:
+        return prod(axis.size for axis in self.axes)
+
+
+@dataclass(eq=False)
+class Store:
+    args: tuple[Value, ...]  # pointer, value and perhaps a mask
+
+
+@dataclass(eq=False)
+class Carry:
+    initial: Value
+    current: Value  # as an iteration finds it
+    following: Value  # as an iteration leaves it
+    final: Value
+
+
+@dataclass(eq=False)
+class Loop:
+    counter: Value
+    start: Value
+    stop: Value
+    step: int
+    body: Block
+    carries: list[Carry]
+    trips: float  # an estimate, for the roofline
+    prefetch: bool = False  # pipeline loads even though no product reads them
+
+    @property
+    def args(self) -> tuple[Value, ...]:
+        return (self.start, self.stop, *(carry.initial for carry in self.carries))
+
+
+Statement = Value | Store | Loop
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    comment: str
+    parameters: tuple[Value, ...]  # pointers, then sizes, which are constants when Triton compiles
+    body: Block
+
+
+def statements(block: Block) -> Iterator[Statement]:
+    for statement in block.statements:
+        yield statement
+        if isinstance(statement, Loop):
+            yield from statements(statement.body)
