@@ -14,12 +14,13 @@ from torch_kband.region.run import run
 
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
-    matmul = torch.backends.cuda.matmul
-    previous, matmul.fp32_precision = matmul.fp32_precision, "tf32" if allowed else "ieee"
+    # This call sets torch's older flags and its newer ones alike. Reading them raises when they disagree.
+    previous = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if allowed else "highest")
     try:
         yield
     finally:
-        matmul.fp32_precision = previous
+        torch.set_float32_matmul_precision(previous)
 
 
 class Sampled:

@@ -102,27 +102,30 @@ def _role(flow: _Flow, number: int, real: torch.Tensor | None) -> Role:
         return gate
     if low <= MASKED and high == 0:
         return Role(Kind.BIAS)
-    # A decay that only multiplies a state leaves no trace in the graph.
-    return Role(Kind.GATE if 0 <= low < high <= 1 else Kind.DATA)
+    # A decay that multiplies a state or a distance looks like any other factor, so only its values can tell.
+    if any(step.name in ("mul", "pow") and len(set(step.refs())) > 1 for step in users):
+        if 0 <= low < high <= 1:
+            return Role(Kind.GATE)
+        if high < 0 and onward & _EXPONENTIALS:
+            return Role(Kind.LOG_GATE)
+    return Role(Kind.DATA)
 
 
 def _gate_role(flow: _Flow, number: int, onward: set[str], low: float, high: float) -> Role | None:
     size = torch.Size(flow.region.inputs[number].shape).numel()
 
     def stays_a_gate(step: Step, reads: set[int]) -> bool:
-        # Keys and values are told from gates by entering a product: a contraction, or a multiplication that grows.
-        grows = step.name == "mul" and len(reads) > 1 and torch.Size(step.results[0].shape).numel() > size
+        # Past a contraction, or a broadcast against another tensor, the values are scores or a state.
+        grows = len(reads) > 1 and torch.Size(step.results[0].shape).numel() > size
         return not (grows or step.name in _CONTRACTIONS or flow.meets_scores(step))
 
-    steps = [step for step in flow.follow(number, stays_a_gate)[0] if not flow.meets_scores(step)]
-    names = [step.name for step in steps]
-    summed = "cumsum" in names and bool(onward & _EXPONENTIALS)
-    if not (summed or {"exp", "exp2", "cumprod", "sigmoid", "pow"} & set(names)):
+    names = [step.name for step in flow.follow(number, stays_a_gate)[0] if not flow.meets_scores(step)]
+    accumulated = "cumprod" in names or ("cumsum" in names and bool(onward & _EXPONENTIALS))
+    # An exponential that goes on into a matrix product is a feature map.
+    per_step = bool({"exp", "exp2", "sigmoid"} & set(names)) and PRODUCTS.isdisjoint(names)
+    if not (accumulated or per_step):
         return None
-    telling = (*_SQUASHES, "log", "log2", "cumprod", "cumsum", "exp", "exp2")
-    first = next((name for name in names if name in telling), None)
-    if first is None:
-        return None
+    first = next(name for name in names if name in (*_SQUASHES, "log", "log2", "cumprod", "cumsum", "exp", "exp2"))
     if first in ("log", "log2", "cumprod"):
         return Role(Kind.GATE)
     if first in _SQUASHES or low < 0 < high:
