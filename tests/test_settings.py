@@ -1,0 +1,82 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from torch_kband.settings import Settings, read_settings
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith("KBAND_") or name == "XDG_CACHE_HOME"]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+
+def test_defaults(tmp_path):
+    expected = Settings(tmp_path / ".cache/torch_kband", False, "inductor", True, False, 20.0, None, False)
+    assert read_settings(None, None) == (expected, {})
+
+
+@pytest.mark.parametrize(("value", "base"), [("~/my cache", "my cache"), ("relative", ".cache"), ("", ".cache")])
+def test_default_cache_follows_xdg(monkeypatch, tmp_path, value, base):
+    monkeypatch.setenv("XDG_CACHE_HOME", value)
+    assert Settings().cache_dir == tmp_path / base / "torch_kband"
+
+
+def test_variables_in_any_case_with_stray_spaces(monkeypatch, tmp_path):
+    variables = {
+        "CACHE_DIR": " ~/My Cache\r",
+        "INTERPRET": "True ",
+        "FALLBACK": " EAGER\r",
+        "SEARCH": "Off\r\n",
+        "STRICT": "1",
+        "BUDGET_SECONDS": " 2.5\r",
+        "DUMP_DIR": "dump",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(f"KBAND_{name}", value)
+    expected = Settings(tmp_path / "My Cache", True, "eager", False, True, 2.5, Path.cwd() / "dump")
+    assert read_settings(None, None)[0] == expected
+
+
+def test_empty_means_unset(monkeypatch):
+    monkeypatch.setenv("KBAND_CACHE_DIR", "")
+    monkeypatch.setenv("KBAND_SEARCH", " \r")
+    assert read_settings(None, {"dump_dir": None}) == (Settings(), {})
+
+
+@pytest.mark.parametrize("key", ["budget_seconds", "kband_budget_seconds", "KBAND_BUDGET_SECONDS"])
+def test_options_beat_variables_and_the_rest_goes_to_inductor(monkeypatch, key):
+    monkeypatch.setenv("KBAND_BUDGET_SECONDS", "never read")
+    options = {key: 0, "triton.cudagraphs": True}
+    settings, remaining = read_settings(None, options)
+    assert (settings.budget_seconds, remaining, len(options)) == (0, {"triton.cudagraphs": True}, 2)
+
+
+def test_max_autotune_only_changes_the_default_budget(monkeypatch):
+    assert read_settings("reduce-overhead", None)[0] == Settings()
+    assert read_settings("max-autotune-no-cudagraphs", None)[0] == Settings(budget_seconds=120, thorough=True)
+    monkeypatch.setenv("KBAND_BUDGET_SECONDS", "7")
+    assert read_settings("max-autotune", None)[0] == Settings(budget_seconds=7, thorough=True)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "allowed"),
+    [
+        ("search", "maybe", "on or off"),
+        ("fallback", "xla", "inductor or eager"),
+        ("cache_dir", 3, "path"),
+        ("kband_serch", "off", "search"),
+        *[("budget_seconds", value, "number of seconds") for value in (-1, "nan", "inf", "20s", True)],
+    ],
+)
+def test_a_bad_option_is_named_with_what_is_allowed(key, value, allowed):
+    with pytest.raises(ValueError, match=f"{key}.*{allowed}"):
+        read_settings(None, {key: value})
+
+
+def test_a_bad_variable_is_named(monkeypatch):
+    monkeypatch.setenv("KBAND_STRICT", "2")
+    with pytest.raises(ValueError, match="KBAND_STRICT must be on or off"):
+        read_settings(None, None)
