@@ -1,0 +1,73 @@
+"""The result of one search, and which compiles it settles."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch_kband.cache.fingerprint import installed_version
+from torch_kband.kernel.plan import Kernel
+from torch_kband.settings import Settings
+
+Options = Mapping[str, Any] | Iterable[tuple[str, Any]]
+
+
+@dataclass(frozen=True)
+class Loss:
+    kind: Literal["gate", "slower"]
+    text: str
+
+
+def current_release() -> str:
+    return installed_version("torch-kband")
+
+
+@dataclass(frozen=True)
+class Entry:
+    kernel: Kernel | None  # None if the search lost
+    schedule: dict[str, Any] | None = None
+    lowering: str | None = None
+    loss: Loss | None = None
+    error: float | None = None
+    milliseconds: float | None = None
+    baseline_milliseconds: float | None = None
+    baseline: str | None = None
+    inductor_options: Options = ()  # what the baseline was compiled with; kept as plain JSON data
+    budget_seconds: float = 0.0
+    thorough: bool = False
+    trials: int = 0
+    release: str = field(default_factory=current_release)
+
+    def __post_init__(self) -> None:
+        if (self.kernel is None) == (self.loss is None):
+            raise ValueError("an entry holds either a kernel or a loss")
+        object.__setattr__(self, "inductor_options", _plain(self.inductor_options))
+
+    def answers(self, settings: Settings, inductor_options: Options = ()) -> bool:
+        """Whether a compile with these settings should use this result instead of searching."""
+        return not settings.search or self.settles(settings.budget_seconds, settings.thorough, inductor_options)
+
+    def settles(self, budget_seconds: float, thorough: bool, inductor_options: Options) -> bool:
+        """Whether such a search and race would be no harder than the ones behind this entry."""
+        raced, asked = dict(self.inductor_options), _plain(inductor_options)
+        if self.loss is not None and self.release != current_release():
+            return False  # this release may derive a better kernel
+        if self.loss is None and self.thorough and asked.items() <= raced.items():
+            # It beat a baseline that was tuned at least as much.
+            return not thorough or self.budget_seconds >= budget_seconds
+        same_race = raced == asked or (self.loss is not None and self.loss.kind == "gate")
+        return same_race and self.thorough >= thorough and self.budget_seconds >= budget_seconds
+
+
+def _plain(options: Options) -> dict[str, Any]:
+    return json.loads(json.dumps(dict(options), default=_stand_in, skipkeys=True))
+
+
+def _stand_in(value: Any) -> Any:
+    """What is stored for an option that JSON cannot hold, such as a custom pass. It is equal in every process."""
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))
+    if " at 0x" not in repr(value):
+        return repr(value)
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{named.__module__}.{named.__qualname__}"
