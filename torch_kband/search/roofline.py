@@ -1,0 +1,48 @@
+"""How busy a kernel keeps the card, estimated from counted work since many users may not read hardware counters."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from torch_kband.lower.schedule import Work
+
+Signature = Mapping[str, float]  # percent of peak throughput, for "sm", "dram" and "l2"
+
+# For one multiprocessor in one cycle.
+_PRODUCT_FLOPS = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192, (10, 3): 8192}  # dense, 16-bit
+_OTHER_PRODUCT_FLOPS = 1024
+_POINTWISE_FLOPS = 128
+_CACHE_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """Rates a second."""
+
+    memory_bytes: float
+    cache_bytes: float
+    product_flops: float
+    pointwise_flops: float
+
+
+def estimate_peaks(device: torch.device) -> Peaks:
+    card = torch.cuda.get_device_properties(device)
+    # Clocks are in kHz. Some builds and virtual GPUs report none; typical values stand in.
+    cycles = card.multi_processor_count * 1e3 * (getattr(card, "clock_rate", 0) or 1.7e6)
+    memory_bytes = 2e3 * getattr(card, "memory_clock_rate", 0) * getattr(card, "memory_bus_width", 0) / 8
+    return Peaks(
+        memory_bytes or cycles * _CACHE_BYTES / 3,
+        cycles * _CACHE_BYTES,
+        cycles * _PRODUCT_FLOPS.get((card.major, card.minor), _OTHER_PRODUCT_FLOPS),
+        cycles * _POINTWISE_FLOPS,
+    )
+
+
+def signature(work: Work, milliseconds: float, peaks: Peaks) -> Signature:
+    seconds_at_peak = {
+        "sm": max(work.product_flops / peaks.product_flops, work.pointwise_flops / peaks.pointwise_flops),
+        "dram": work.memory_bytes / peaks.memory_bytes,
+        "l2": work.cache_bytes / peaks.cache_bytes,
+    }
+    return {resource: min(100.0, 1e5 * seconds / milliseconds) for resource, seconds in seconds_at_peak.items()}
