@@ -157,9 +157,9 @@ def _integer(name: str, args: tuple[Expr, ...]) -> Expr | None:
                 raise Unsupported("an integer division by anything but a positive constant")
             return (integers.floordiv if name == "floordiv" else integers.mod)(value, divisor.value)
         case "nonnegative", (value,):
-            return integers.nonnegative(value)
+            return _nonnegative(value)
         case "lt" | "le", (left, right) if not (left.reads_data or right.reads_data):
-            return integers.at_least(right, left, int(name == "lt"))
+            return _nonnegative(integers.affine([(right, 1), (left, -1)], -int(name == "lt")))
         case "eq", (left, right) if not (left.reads_data or right.reads_data):
             return all_of([integers.at_least(left, right), integers.at_least(right, left)])
         case "maximum" | "minimum", (left, right):
@@ -169,6 +169,16 @@ def _integer(name: str, args: tuple[Expr, ...]) -> Expr | None:
         case "abs", (value,) if bounds(value)[0] >= 0:
             return value
     return None
+
+
+def _nonnegative(value: Expr) -> Expr:
+    """A bound on an absolute value becomes two bounds, which is how a two-sided window shows its band."""
+    terms, offset = integers.linear_parts(value)
+    match list(terms.items()):
+        case [(Op("abs", (inner,)), factor)]:
+            sides = (integers.nonnegative(integers.affine([(inner, sign * factor)], offset)) for sign in (1, -1))
+            return any_of(sides) if factor > 0 else all_of(sides)
+    return integers.nonnegative(value)
 
 
 def _as_integer(expr: Expr) -> Expr | None:

@@ -1,5 +1,7 @@
 """Formulas as text."""
 
+from collections.abc import Iterable
+
 from torch_kband.formula.nodes import Affine, Const, Expr, Formula, Index, Load, Named, Op, Reduce, Scan
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "and": "&", "or": "|"}
@@ -8,9 +10,13 @@ _LONGEST_LINE = 60  # a longer part gets a line and a name, which also keeps sha
 
 
 def show(formula: Formula) -> str:
+    return show_equations((output.target, output.value) for output in formula)
+
+
+def show_equations(equations: Iterable[tuple[Expr, Expr]]) -> str:
     printer = _Printer()
-    for output in formula:
-        printer.lines.append(f"{printer.text(output.target)} = {printer.text(output.value)}")
+    for target, value in equations:
+        printer.lines.append(f"{printer.text(target)} = {printer.text(value)}")
     return "\n".join(printer.lines)
 
 

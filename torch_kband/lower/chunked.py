@@ -25,13 +25,14 @@ def write(draft: KernelDraft, form: Recurrent, schedule: Schedule) -> None:
     write_stages(draft, shape)
     writer = Writer(draft)
     tiles, rows, columns = writer.tiles, Axis(ROW, "r", size), Axis(COLUMN, "c", size)
-    numbers = writer.spread(channel_blocks(shape, schedule.values) + [(index, 1) for index in reversed(shape.batch)])
+    segment = Index("segment", schedule.segments)
+    grid = [*channel_blocks(shape, schedule.values), *([(segment, 1)] if segment.extent > 1 else [])]
+    numbers = writer.spread(grid + [(index, 1) for index in reversed(shape.batch)])
     outer = program_frame(writer, shape, numbers, schedule.values)
-    shift = form.lag if form.lag not in (None, 0, 1) else 0
-    assert shift is not None
+    shift = 0 if form.lag is None or form.lag == 1 else form.lag
 
     logs: dict[tuple[Expr, Expr, Expr], str] = {}
-    memories = {sweep: [] for sweep in shape.sweeps}
+    memories: dict[Sweep, list[_Memory]] = {sweep: [] for sweep in shape.sweeps}
     for sweep, terms in form.terms.items():
         for term in terms:
             level = logs.setdefault((term.gap, term.column_log, term.column_live), f"level{len(logs) or ''}")
@@ -65,11 +66,20 @@ def write(draft: KernelDraft, form: Recurrent, schedule: Schedule) -> None:
         return state if form.lag is None else take_in(start, state)
 
     state = {name: value for memory in every for name, value in memory.empty(outer).items()}
+    first, stop = tiles.value(0), writer.length(shape.row)
+    if segment in numbers:  # a later segment catches up by itself, which costs a fraction of the full step
+        span = tiles("mul", writer.blocks(shape.row, size * segment.extent), size)
+        first = named(tiles("mul", numbers[segment], span), "first")
+        stop = named(tiles("minimum", tiles("add", first, span), stop), "stop")
+    chunks = cdiv(shape.row.extent, size * segment.extent)
     if form.lag is None:
         state = tiles.loop("t0", (0, writer.length(column), size), state, take_in, cdiv(column.extent, size))
-    elif shift < 0:
-        state = tiles.loop("t0", (-cdiv(-shift, size) * size, 0, size), state, take_in, cdiv(-shift, size))
-    tiles.loop("t0", (0, writer.length(shape.row), size), state, chunk, cdiv(shape.row.extent, size))
+    elif shift < 0 or segment in numbers:
+        early = cdiv(max(-shift, 0), size)
+        state = tiles.loop(
+            "t0", (-early * size, first, size), state, take_in, early + chunks * (segment.extent - 1) / 2
+        )
+    tiles.loop("t0", (first, stop, size), state, chunk, chunks)
     comment = "One chunk of time after another. The state holds all earlier columns, so the work is linear in time."
     writer.finish("chunked", comment, schedule.warps, schedule.stages, schedule.max_registers)
 

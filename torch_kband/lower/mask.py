@@ -106,7 +106,7 @@ class _Support:
         return build.any_of(build.all_of([self._cheap_part(case), live]) for case, live in cases)
 
     def _is_loaded_mask(self, expr: Expr) -> bool:
-        return expr.reads_data and self.column in expr.free and self._is_cheap(expr)
+        return self._is_cheap(expr) and any(self.column in load.free for load in expr.loads())
 
     def not_one(self, expr: Expr) -> Expr:
         match expr:
@@ -163,8 +163,11 @@ class _Support:
         parts = rewrite.terms(expr)
         # Loaded terms can cancel, as the two ends of a running sum do, so they are judged together.
         loaded = [part for part in parts if part.reads_data and not part.depth]
+        if any(abs(build.constant_factor(part)[0]) > -STARVED for part in loaded):  # as in (mask - 1) * 1e9
+            loaded = [part for part in parts if not part.depth]
+            parts = [part for part in parts if part.depth]
         others = [part for part in parts if part not in loaded or not self._is_loaded_mask(part)]
-        found = [self._above(part, FAINT, factor) for part in others if len(parts) > 1 and not _is_plain(part)]
+        found = [self._above(part, FAINT, factor) for part in others if part is not expr and not _is_plain(part)]
         if self._is_loaded_mask(bias := rewrite.total(loaded)):
             self._faint = True
             found.append(build.negate(build.apply("le", bias, Const(FAINT / factor))))

@@ -10,6 +10,7 @@ import torch
 from torch_kband.formula import build, rewrite
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.nodes import Const, Expr, Fold, Formula, Index, Load, Named, Op, Output, Reduce, Scan, Tensor
+from torch_kband.formula.printer import show, show_equations
 from torch_kband.lower import axes, prefixes
 from torch_kband.lower.frame import MAX_FEATURES
 from torch_kband.region.graph import TensorSpec
@@ -51,6 +52,19 @@ class Pairwise:
     running: tuple[Running, ...]
     sweeps: tuple[Sweep, ...]
     outputs: Formula  # over the results of the sweeps
+
+    def __str__(self) -> str:
+        lines = [show(self.stages)] if self.stages else []
+        for running in self.running:
+            direction = "from the right" if running.reverse else "from the left"
+            lines += [f"# running {running.op} {direction}", show_equations([(running.result, running.term)])]
+        for sweep in self.sweeps:
+            term = build.mul(sweep.weight, sweep.value or build.ONE)
+            lines += [
+                f"# {sweep.op} over {sweep.column.name}, pass {sweep.level + 1}",
+                show_equations([(sweep.result, term)]),
+            ]
+        return "\n".join([*lines, "# outputs", show(self.outputs)])
 
     def running_in(self, sweeps: Iterable[Sweep]) -> list[Running]:
         needed = {name for sweep in sweeps for name in sweep.weight.names()}

@@ -13,6 +13,7 @@ class Schedule:
     rows: int = 64  # rows a tile; the chunk length of the chunked lowering
     columns: int = 64  # columns a tile
     values: int = 64  # value channels a program; the others go to more programs
+    segments: int = 1  # programs that share the time axis of the chunked lowering
     warps: int = 4
     stages: int = 3
     max_registers: int | None = None

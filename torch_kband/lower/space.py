@@ -84,7 +84,9 @@ class DerivedSpace:
         }
         if self.region.precision.itemsize > 2:
             choices["exact_dots"] = (False, True)
-        if lowering == "streamed":
+        if lowering == "chunked":
+            choices["segments"] = (1, 2, 4, 8, 16, 32)
+        else:
             choices |= {"columns": (16, 32, 64, 128), "heads_first": (False, True), "max_registers": (None, 168, 128)}
             if self._surveyed:
                 choices["survey"] = (False, True)

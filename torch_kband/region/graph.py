@@ -56,6 +56,13 @@ class Here:
 
 
 @dataclass(frozen=True)
+class TorchName:
+    """A layout or memory format, by its name in `torch`. The objects themselves cannot be sent to another process."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class Step:
     """One ATen call. Arguments are named as in the schema, with positional defaults filled in and lists as tuples."""
 

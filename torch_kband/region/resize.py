@@ -19,7 +19,17 @@ def resized(region: Region, lengths: Mapping[int, int], device: torch.device) ->
     A static graph does not say which numbers are lengths, so the caller has to check that the result is the same
     function.
     """
+    merged = {  # reshapes that fold a length into the batch
+        size: size // old * new
+        for spec in region.specs
+        for size in spec.shape
+        for old, new in lengths.items()
+        if size % old == 0
+    }
+    return _resized(region, lengths, device) or _resized(region, {**merged, **lengths}, device)
 
+
+def _resized(region: Region, lengths: Mapping[int, int], device: torch.device) -> Region | None:
     def change(value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(map(change, value))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_kband.region.graph import Here, Ref, Region, Step
+from torch_kband.region.graph import Here, Ref, Region, Step, TorchName
 
 
 def call_arguments(
@@ -20,6 +20,8 @@ def call_arguments(
             return tensor(value)
         if isinstance(value, Here):
             return device
+        if isinstance(value, TorchName):
+            return getattr(torch, value.name)
         if isinstance(value, tuple):
             return [decode(item) for item in value]
         if widen and isinstance(value, torch.dtype) and value.is_floating_point and value.itemsize > 1:

@@ -10,9 +10,9 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from torch_kband.region.graph import Here, Ref, Region, Step, TensorSpec
+from torch_kband.region.graph import Here, Ref, Region, Step, TensorSpec, TorchName
 
-_PLAIN = (bool, int, float, str, torch.dtype, torch.layout, torch.memory_format, type(None))
+_PLAIN = (bool, int, float, str, torch.dtype, type(None))
 
 
 class Untraceable(Exception):
@@ -102,6 +102,8 @@ class _Recorder(TorchDispatchMode):
             return Ref(number)
         if isinstance(value, torch.device):
             return Here()
+        if isinstance(value, torch.layout | torch.memory_format):
+            return TorchName(str(value).removeprefix("torch."))
         if isinstance(value, list | tuple):
             return tuple(self._encode(item) for item in value)
         self.faithful &= isinstance(value, _PLAIN)

@@ -1,0 +1,57 @@
+"""Comparisons that the compiler's tests share. They do not use the gate, so that one cannot hide the other's fault."""
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+import torch_kband
+from torch_kband.kernel.runner import Runner
+from torch_kband.lower.space import DerivedSpace
+from torch_kband.region.run import run
+from torch_kband.region.trace import trace_region
+
+# Relative RMS error. Two roundings of a 16-bit format; for float32, a tenth of what TF32 gives.
+TOLERANCE = {torch.float32: 3e-5, torch.float16: 2 * 2.0**-11, torch.bfloat16: 2 * 2.0**-8}
+
+
+def assert_matches(actual, expected, dtype=torch.float32):
+    actual, expected = tree_leaves(actual), tree_leaves(expected)
+    assert len(actual) == len(expected)
+    for ours, truth in zip(actual, expected):
+        assert ours.shape == truth.shape
+        finite = truth.isfinite()
+        assert torch.equal(ours.isfinite(), finite)
+        ours, truth = ours[finite].double(), truth[finite].double()
+        if truth.numel():
+            assert (ours - truth).norm() <= TOLERANCE[dtype] * truth.norm()
+            assert (ours - truth).abs().max() <= 8 * TOLERANCE[dtype] * truth.abs().max()
+
+
+def truth_of(function, inputs):
+    return run(trace_region(function, inputs), inputs, widen=torch.float64)
+
+
+def kernel_results(function, inputs, schedules=None):
+    """The results of kernels derived from the whole function: by default, one for each kind of first guess."""
+    region = trace_region(function, inputs)
+    space = DerivedSpace(region)
+    kinds = {(start.lowering, start.survey): start for start in reversed(space.starts())}
+    for schedule in schedules(space) if schedules else kinds.values():
+        yield Runner(space.build(schedule), region, inputs[0].device)(*inputs)
+
+
+def assert_kernels_match(function, inputs, schedules=None, expected=None):
+    expected = truth_of(function, inputs) if expected is None else expected
+    results = list(kernel_results(function, inputs, schedules))
+    assert results
+    for result in results:
+        assert_matches(result, expected, trace_region(function, inputs).precision)
+
+
+def compiled(function, **kwargs):
+    return torch.compile(function, backend="kband", dynamic=False, **kwargs)
+
+
+def statuses(function, *inputs):
+    return [
+        (region.status, region.lowering or region.reason) for region in torch_kband.explain(function, *inputs).regions
+    ]

@@ -1,0 +1,37 @@
+"""Every stage of a region as a readable file."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from torch_kband.backend.report import RegionReport
+from torch_kband.formula.errors import Unsupported
+from torch_kband.formula.printer import show
+from torch_kband.kernel.plan import Kernel
+from torch_kband.lift.lifter import lift
+from torch_kband.lower.pairwise import recognise
+from torch_kband.region.graph import Region
+from torch_kband.region.run import as_module
+
+
+def dump(root: Path, region: Region, device: torch.device, kernel: Kernel | None, report: RegionReport) -> None:
+    specs = "".join(f"# in{number}: {spec}\n" for number, spec in enumerate(region.inputs))
+    files = {
+        "1-region.py": specs + as_module(region, device).code,
+        "6-report.json": json.dumps(asdict(report), indent=2),
+    }
+    try:
+        formula = lift(region)
+        files["2-formula.txt"] = show(formula)
+        files["3-sweeps.txt"] = str(recognise(formula))
+    except Unsupported:
+        pass  # the report says why
+    if kernel and report.source:
+        plan = {name: part for name, part in kernel.to_dict().items() if name != "source"}
+        files |= {"4-kernel.py": report.source, "5-plan.json": json.dumps(plan, indent=2)}
+    folder = root / region.key[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in files.items():
+        (folder / name).write_text(text.rstrip() + "\n", encoding="utf-8")

@@ -1,0 +1,117 @@
+"""Reading what Dynamo leaves on a graph. Its private API is used here alone."""
+
+import operator
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
+from torch.utils._pytree import tree_leaves
+
+from torch_kband.region.graph import TensorSpec
+
+Autocasts = tuple[tuple[Any, ...], ...]  # the arguments of each autocast block around a node, outermost first
+SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n?(.*)')
+
+
+@dataclass(frozen=True)
+class Line:
+    file: str
+    number: int
+    code: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}: {self.code}".removesuffix(": ")
+
+
+def example(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def is_tensor(node: Node) -> bool:
+    value = example(node)
+    return isinstance(value, FakeTensor) and value.layout == torch.strided and not value.is_nested
+
+
+def is_unpacked(node: Node) -> bool:
+    """Whether it is a call with several results. Such a call is read as part of each `getitem` that takes one."""
+    several = node.op != "placeholder" and isinstance(example(node), tuple | list)
+    return several and all(user.target is operator.getitem for user in node.users)
+
+
+def is_fused_attention(node: Node) -> bool:
+    return node.target is torch.nn.functional.scaled_dot_product_attention
+
+
+def is_fake(value: Any) -> bool:
+    return isinstance(value, FakeTensor)
+
+
+def is_symbolic(node: Node) -> bool:
+    return any(isinstance(x, (torch.Tensor, *SYMBOLS)) and has_free_symbols(x) for x in tree_leaves(example(node)))
+
+
+def concrete(value: Any) -> Any:
+    """A symbol's value in the traced call, read without adding a guard. None if data decides it."""
+    return value.node.hint if isinstance(value, SYMBOLS) else value
+
+
+def spec_of(node: Node) -> TensorSpec | None:
+    tensor = example(node)
+    shape, strides = tuple(map(concrete, tensor.shape)), tuple(map(concrete, tensor.stride()))
+    offset = concrete(tensor.storage_offset())
+    if None in (*shape, *strides, offset):
+        return None
+    return TensorSpec(shape, strides, tensor.dtype, offset * tensor.element_size() % 16 == 0)
+
+
+def memory_of(node: Node) -> int:
+    """Equal for tensors that share memory."""
+    return int(example(node).untyped_storage()._cdata)
+
+
+def line_of(node: Node) -> Line | None:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return Line(frames[-1][0], int(frames[-1][1]), frames[-1][2].strip()) if frames else None
+
+
+def autocasts_of(graph: Graph) -> dict[Node, Autocasts]:
+    found: dict[Node, Autocasts] = {}
+    open_blocks: Autocasts = ()
+    for node in graph.nodes:
+        if node.target is torch.amp.autocast_mode._enter_autocast:
+            open_blocks = (*open_blocks, node.args)
+        elif node.target is torch.amp.autocast_mode._exit_autocast:
+            open_blocks = open_blocks[:-1]
+        found[node] = open_blocks
+    return found
+
+
+@contextmanager
+def under(autocasts: Autocasts) -> Iterator[None]:
+    with ExitStack() as stack:
+        for arguments in autocasts:
+            stack.enter_context(torch.autocast(*arguments))
+        yield
+
+
+def call(node: Node, args: Any, kwargs: Any) -> Any:
+    if isinstance(node.target, str):
+        return getattr(args[0], node.target)(*args[1:], **kwargs)
+    return node.target(*args, **kwargs)
+
+
+def code_being_compiled() -> CodeType:
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().f_code
+
+
+def forget(code: CodeType) -> None:
+    """Drop Dynamo's compiled versions of a function, so that they do not count towards its recompile limit."""
+    torch._dynamo.eval_frame.reset_code(code)

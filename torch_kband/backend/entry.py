@@ -1,0 +1,53 @@
+"""What `torch.compile(backend="kband")` and `explain` call."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from torch_kband.backend import dynamo
+from torch_kband.backend.inductor import compile_rest, inductor_options
+from torch_kband.backend.pipeline import Job, replace_regions
+from torch_kband.backend.report import Report
+from torch_kband.settings import read_settings
+
+
+def kband(
+    module: GraphModule, arguments: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    return _compile(module, arguments, mode, options, report=None)
+
+
+def _compile(
+    module: GraphModule,
+    arguments: Sequence[Any],
+    mode: str | None,
+    options: Mapping[str, Any] | None,
+    report: Report | None,
+) -> Callable[..., Any]:
+    settings, others = read_settings(mode, options)
+    job = Job(module, arguments, settings, inductor_options(mode, others))
+    on_gpu = any(dynamo.is_tensor(node) and dynamo.example(node).is_cuda for node in module.graph.nodes)
+    if on_gpu or settings.interpret or report is not None:
+        (report or Report()).regions.extend(replace_regions(job))
+    return module.forward if settings.fallback == "eager" else compile_rest(module, arguments, job.inductor_options)
+
+
+def explain_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Report:
+    read_settings()  # a bad setting is reported as itself, not as a failed compile
+    report, compiled = Report(), set[CodeType]()
+
+    def backend(module: GraphModule, arguments: Sequence[Any]) -> Callable[..., Any]:
+        compiled.add(dynamo.code_being_compiled())
+        return _compile(module, arguments, None, None, report)
+
+    try:
+        with torch._dynamo.config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize):
+            torch.compile(fn, backend=backend, dynamic=False)(*args, **kwargs)
+    finally:
+        for code in compiled:
+            dynamo.forget(code)
+    return report

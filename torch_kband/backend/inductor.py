@@ -1,0 +1,23 @@
+"""Inductor, for everything that kband leaves."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch._inductor
+from torch.fx import GraphModule
+
+
+def inductor_options(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's mode and options as Inductor settings. Inductor itself refuses those it does not know."""
+    known = torch._inductor.list_mode_options()
+    if mode is not None and mode not in known:
+        raise ValueError(f"mode must be one of {', '.join(known)}, not {mode!r}")
+    merged = {**known[mode or "default"], **{name.replace("-", "_"): value for name, value in options.items()}}
+    if unknown := sorted(set(merged) - set(torch._inductor.list_options())) if options else ():
+        raise ValueError(f"neither kband nor Inductor has the option {unknown[0]!r}")
+    return merged
+
+
+def compile_rest(module: GraphModule, arguments: Sequence[Any], options: dict[str, Any]) -> Callable[..., Any]:
+    return torch._inductor.compile(module, list(arguments), options)

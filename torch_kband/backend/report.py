@@ -1,0 +1,89 @@
+"""What became of each region."""
+
+import io
+from dataclasses import asdict, dataclass, field
+from enum import Enum
+from pathlib import PurePath
+from typing import Any, Literal
+
+
+class Cause(str, Enum):
+    """Why a region was kept."""
+
+    NOT_LIFTED = "cannot be lifted"
+    NEEDS_GRADIENTS = "needs gradients"
+    DYNAMIC_SHAPES = "has dynamic shapes"
+    NO_GPU = "is not on a GPU"
+    TOO_SMALL = "is too small"
+    NOT_CACHED = "is not in the cache"
+    FAILED_GATE = "failed the gate"
+    SLOWER = "is not faster"
+    FAULT = "met a fault"
+
+
+class Kept(Exception):
+    def __init__(self, cause: Cause, detail: str) -> None:
+        super().__init__(f"{cause.value}: {detail}")
+        self.cause, self.detail = cause, detail
+
+
+@dataclass
+class RegionReport:
+    line: str  # "file:number: code" of the operation that pairs rows with columns
+    status: Literal["replaced", "kept"] = "kept"
+    reason: str | None = None  # why it was kept
+    lowering: str | None = None
+    source: str | None = None  # the kernel's Triton source
+    schedule: dict[str, Any] | None = None
+    error: float | None = None  # RMS error against float64, relative to the result's RMS
+    milliseconds: float | None = None  # a whole call; None in the interpreter
+    baseline_milliseconds: float | None = None
+    baseline: str | None = None
+    cached: bool = False  # no search ran for it in this compile
+    trials: int = 0
+    seconds: float = 0.0
+
+    @property
+    def short_line(self) -> str:
+        path, separator, code = self.line.partition(": ")
+        return PurePath(path).name + separator + code
+
+
+@dataclass
+class Report:
+    regions: list[RegionReport] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __repr__(self) -> str:
+        from rich.console import Console
+        from rich.table import Table
+        from rich.text import Text
+
+        if not self.regions:
+            return "kband found no region: nothing here builds a score matrix and then reduces it."
+        table = Table("#", "status", "kernel", "error", "time", box=None, pad_edge=False)
+        for heading in ("line", "reason"):
+            table.add_column(heading, overflow="fold")
+        for number, region in enumerate(self.regions):
+            error = "" if region.error is None else f"{region.error:.1e}"
+            cells = (
+                str(number),
+                region.status,
+                region.lowering,
+                error,
+                _times(region),
+                region.short_line,
+                region.reason,
+            )
+            table.add_row(*(Text(cell or "") for cell in cells))
+        text = io.StringIO()
+        Console(file=text, width=160, force_jupyter=False, color_system=None).print(table)
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def _times(region: RegionReport) -> str:
+    if region.milliseconds is None or region.baseline_milliseconds is None:
+        return ""
+    return f"{region.milliseconds:.3f} ms; {region.baseline} {region.baseline_milliseconds:.3f} ms"

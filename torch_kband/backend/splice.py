@@ -1,0 +1,65 @@
+"""A kernel enters the graph as one custom operator."""
+
+import hashlib
+import operator
+import threading
+
+import torch
+from torch.fx import Graph, Node
+
+from torch_kband.backend import dynamo
+from torch_kband.backend.extraction import Cut
+from torch_kband.kernel.plan import Kernel
+from torch_kband.kernel.runner import Runner
+from torch_kband.region.graph import Region
+
+NAMESPACE = "kband"
+_library = torch.library.Library(NAMESPACE, "FRAGMENT")
+_registering = threading.Lock()
+_registered: set[str] = set()
+
+
+def operator_for(kernel: Kernel, region: Region, device: torch.device) -> torch._ops.OpOverload:
+    """Its name holds a hash of all it does, because compile caches know an operator by name alone."""
+    name = "region_" + hashlib.sha256(f"{region.key} {kernel.digest} {device}".encode()).hexdigest()[:20]
+    with _registering:
+        if name not in _registered:
+            runner = Runner(kernel, region, device)
+            parameters = ", ".join(f"Tensor in{number}" for number in range(len(region.inputs)))
+            _library.define(f"{name}({parameters}) -> Tensor[]", tags=(torch.Tag.needs_exact_strides,))
+            _library.impl(name, runner.__call__, device.type.upper())
+            _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # it is only used where none is needed
+
+            def outputs(*_: torch.Tensor) -> list[torch.Tensor]:
+                return [spec.empty(device) for spec in region.output_specs]
+
+            torch.library.register_fake(f"{NAMESPACE}::{name}", outputs, lib=_library)
+            _registered.add(name)
+    return getattr(getattr(torch.ops, NAMESPACE), name).default
+
+
+def splice(graph: Graph, cut: Cut, kernel: Kernel) -> None:
+    """Call the kernel in place of the region. Members that others still need stay."""
+    target = operator_for(kernel, cut.region, cut.device)
+    anchor = cut.before.node
+    inputs = tuple(operation.node for operation in cut.inputs)
+    old = [operation.node for operation in cut.members]
+    with graph.inserting_before(anchor):
+        call = graph.call_function(target, inputs)
+        call.meta["example_value"] = [dynamo.example(output.node) for output in cut.outputs]
+        call.meta["stack_trace"] = cut.outputs[0].node.meta.get("stack_trace")
+        for number, output in enumerate(cut.outputs):
+            result = graph.call_function(operator.getitem, (call, number))
+            result.meta = dict(output.node.meta)
+            output.node.replace_all_uses_with(result, lambda user: user not in old)
+            output.node = result  # a later region may read it
+    for node in reversed(old):
+        _erase_if_unused(graph, node)
+
+
+def _erase_if_unused(graph: Graph, node: Node) -> None:
+    if not node.users and not node._erased:
+        calls = [source for source in node.all_input_nodes if dynamo.is_unpacked(source)]
+        graph.erase_node(node)
+        for call in calls:
+            _erase_if_unused(graph, call)
