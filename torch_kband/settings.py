@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-BUDGET_SECONDS = 20.0
+BUDGET_SECONDS = 15.0
 THOROUGH_BUDGET_SECONDS = 120.0
 
 

@@ -1,4 +1,4 @@
-"""Compiling and loading launches. All use of Triton's private compiler and driver API is here, and none of torch."""
+"""Compiling and loading launches. This uses Triton's private compiler and driver API, and none of torch."""
 
 import re
 import subprocess
@@ -14,6 +14,7 @@ from triton.compiler import ASTSource
 from triton.runtime.cache import triton_key
 from triton.runtime.errors import OutOfResources
 
+from torch_kband.kernel.assembler import pinned_assembler
 from torch_kband.kernel.binding import Call, bind
 from torch_kband.kernel.errors import KernelError
 from torch_kband.kernel.plan import Kernel
@@ -31,6 +32,7 @@ class Compiled:
     shared_bytes: int
     threads: int
     ptx: str
+    cubin: bytes
 
 
 def cuda_target(capability: tuple[int, int]) -> GPUTarget:
@@ -44,7 +46,7 @@ def compile_call(call: Call, target: GPUTarget) -> Any:
     hints = {(n,): [["tt.divisibility", 16]] for n, argument in enumerate(call.arguments) if argument.divisible}
     options = {"num_warps": call.warps, "num_stages": call.stages, "maxnreg": call.max_registers}
     options["enable_fp_fusion"] = True  # the default differs between versions
-    with LANGUAGE_LOCK:
+    with LANGUAGE_LOCK, pinned_assembler():
         function = load_function(call.source, call.function)
         try:
             return triton.compile(ASTSource(function, signature, constants, hints), target=target, options=options)
@@ -59,7 +61,9 @@ def compile_kernel(kernel: Kernel, region: "Region", target: GPUTarget) -> list[
         binary = compile_call(call, target)
         registers, spills = _register_use(binary.asm["cubin"])
         shared, threads = binary.metadata.shared, 32 * binary.metadata.num_warps
-        results.append(Compiled(call.function, registers, spills, shared, threads, binary.asm["ptx"]))
+        results.append(
+            Compiled(call.function, registers, spills, shared, threads, binary.asm["ptx"], binary.asm["cubin"])
+        )
     return results
 
 

@@ -18,11 +18,30 @@ from torch_kband.lower.schedule import Schedule, Work
 from torch_kband.lower.writer import KernelDraft, tile_size
 from torch_kband.region.graph import Region
 
-# rows, columns, warps, stages
-_STREAMED_TILES = ((128, 64, 8, 3), (128, 64, 4, 3), (64, 64, 4, 3), (128, 128, 8, 3), (64, 128, 4, 3), (64, 32, 4, 2))
-# chunk, values, warps, stages
-_CHUNKED_TILES = ((64, 32, 4, 3), (64, 64, 4, 3), (128, 32, 8, 3), (128, 64, 8, 3), (64, 16, 4, 3), (128, 32, 4, 2))
-_TILE_BYTES = 96 * 1024  # of operand tiles in flight, which leaves room in shared memory for the rest
+_STREAMED_STARTS = (
+    Schedule("streamed", rows=128, columns=64, warps=8),
+    Schedule("streamed", rows=128, columns=64, warps=4, max_registers=168, heads_first=True),
+    Schedule("streamed", rows=64, columns=64, warps=4, heads_first=True),
+    Schedule("streamed", rows=128, columns=64, warps=8, heads_first=True),
+    Schedule("streamed", rows=128, columns=64, warps=4),
+    Schedule("streamed", rows=64, columns=64, warps=4, max_registers=128),
+    Schedule("streamed", rows=128, columns=128, warps=8),
+    Schedule("streamed", rows=64, columns=128, warps=4),
+    Schedule("streamed", rows=64, columns=32, warps=4, stages=2),
+)
+_CHUNKED_STARTS = (
+    Schedule("chunked", rows=64, values=32, warps=4, stages=4),
+    Schedule("chunked", rows=128, values=64, warps=8, stages=4, segments=2),
+    Schedule("chunked", rows=128, values=32, warps=4),
+    Schedule("chunked", rows=128, values=32, warps=8, stages=4),
+    Schedule("chunked", rows=64, values=64, warps=4, segments=4),
+    Schedule("chunked", rows=64, values=64, warps=4, stages=4, segments=2),
+    Schedule("chunked", rows=64, values=32, warps=4, segments=2),
+    Schedule("chunked", rows=64, values=16, warps=4),
+    Schedule("chunked", rows=32, values=64, warps=4, segments=8),
+)
+# Shared memory for the tiles of columns in flight, and for the rows that stay.
+_COLUMN_BYTES, _ROW_BYTES = 128 * 1024, 64 * 1024
 
 
 class DerivedSpace:
@@ -42,38 +61,29 @@ class DerivedSpace:
         self.build(self.starts()[0])
 
     def starts(self) -> list[Schedule]:
-        shape, choices = self.shape, self.choices("streamed")
         # A survey pays when programs share it, or when it reads a vector.
-        shared = all(not {*shape.batch, shape.row} <= live.free or not live.reads_data for live in self._surveyed)
-        first = Schedule("streamed", values=min(self._values, 128), survey=bool(self._surveyed) and shared)
-        first = replace(first, scan_by_dot="scan_by_dot" in choices)
-        schedules = [
-            self._shrunk(replace(first, rows=rows, columns=columns, warps=warps, stages=stages))
-            for rows, columns, warps, stages in _STREAMED_TILES
-        ]
-        schedules += [replace(schedules[0], heads_first=True), replace(schedules[2], heads_first=True)]
+        outer = {*self.shape.batch, self.shape.row}
+        survey = bool(self._surveyed) and all(not (live.reads_data and outer <= live.free) for live in self._surveyed)
+        by_dot, values = "scan_by_dot" in self.choices("streamed"), min(self._values, 128)
+        schedules = [replace(start, values=values, survey=survey, scan_by_dot=by_dot) for start in _STREAMED_STARTS]
         if self._surveyed:
-            schedules.append(replace(schedules[0], survey=not first.survey))
+            schedules.append(replace(schedules[0], survey=not survey))
         if self.recurrent:
-            schedules[2:] = []
-            schedules[:0] = [
-                self._shrunk(
-                    Schedule("chunked", rows=size, values=min(values, self._values), warps=warps, stages=stages)
-                )
-                for size, values, warps, stages in _CHUNKED_TILES
-            ]
-        return list(dict.fromkeys(schedules))
+            chunked_starts = [replace(start, values=min(start.values, self._values)) for start in _CHUNKED_STARTS]
+            schedules = chunked_starts + schedules[:2]
+        return list(dict.fromkeys(map(self._shrunk, schedules)))
 
     def _shrunk(self, schedule: Schedule) -> Schedule:
-        """Fewer stages and smaller tiles until they are likely to fit."""
-        width = self.region.precision.itemsize * (self._features + schedule.values)
+        """Fewer stages and smaller tiles, until they are likely to fit."""
+        itemsize = 2 if self.region.precision.itemsize == 2 else 8  # a float32 operand is kept as two TF32 parts
+        width = itemsize * (self._features + schedule.values)
         field = "columns" if schedule.lowering == "streamed" else "rows"
-        while getattr(schedule, field) * width * schedule.stages > _TILE_BYTES and getattr(schedule, field) > 16:
-            smaller = {"stages": 2} if schedule.stages > 2 else {field: getattr(schedule, field) // 2}
+        while getattr(schedule, field) * width * schedule.stages > _COLUMN_BYTES and getattr(schedule, field) > 16:
+            smaller: dict[str, Any] = {"stages": 2} if schedule.stages > 2 else {field: getattr(schedule, field) // 2}
             schedule = replace(schedule, **smaller)
-        if schedule.rows * self._features * self.region.precision.itemsize > _TILE_BYTES // 2:
-            return replace(schedule, rows=min(schedule.rows, 64), warps=4)
-        return schedule
+        while schedule.rows * self._features * itemsize > _ROW_BYTES and schedule.rows > 16:
+            schedule = replace(schedule, rows=schedule.rows // 2)
+        return schedule if schedule.rows > 64 else replace(schedule, warps=4)
 
     def choices(self, lowering: str) -> Mapping[str, tuple[Any, ...]]:
         choices: dict[str, tuple[Any, ...]] = {
