@@ -274,7 +274,7 @@ def running_sum_by_product(q, k, v):
     return ((F.logsigmoid(z) + passed).exp() * later).to(v.dtype) @ v
 
 
-@formula("streamed")
+@formula("chunked")
 def segment_sums(q, k, v, log_gate):
     distance = _distance(q)
     steps = log_gate[..., None].expand(-1, -1, -1, q.shape[2]).masked_fill(distance <= 0, 0)

@@ -74,6 +74,15 @@ def test_a_reset_gate_gives_what_the_formula_as_written_gives(function, reset, p
     assert_kernels_match(function, inputs)
 
 
+@pytest.mark.parametrize("position", [0, 63, 64, 100])
+@pytest.mark.parametrize("reset", [-1e30, -math.inf])
+def test_segment_sums_survive_a_reset(reset, position, device):
+    inputs = draw(attention.scalar_gated, device, heads=1, time=200)
+    inputs[3][..., position] = reset
+    assert truth_of(formulas.segment_sums, inputs)[0].isfinite().all()
+    assert_kernels_match(formulas.segment_sums, inputs)
+
+
 @pytest.mark.parametrize("gamma", [0.0, 1.0, -1.0, 1e-20, 1.05])
 def test_any_base_of_a_power(gamma, device):
     *inputs, _ = formulas.draw_inputs(formulas.signed_powers, batch=1, heads=1, time=140, device=device)

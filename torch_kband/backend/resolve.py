@@ -13,7 +13,7 @@ from torch_kband.cache.fingerprint import fingerprint
 from torch_kband.cache.store import CacheError, Store
 from torch_kband.formula.errors import Unsupported
 from torch_kband.lower.space import DerivedSpace
-from torch_kband.measure.protocol import Task
+from torch_kband.measure.protocol import Task, Verdict
 from torch_kband.region.graph import Region
 from torch_kband.region.resize import resized
 from torch_kband.settings import Settings
@@ -106,21 +106,21 @@ def _search(request: Request, space: DerivedSpace) -> Entry:
             label=request.label,
             thorough=settings.thorough,
         )
-    verdict, loss = outcome.verdict, None
-    if verdict and outcome.slower:
+    verdict, schedule, loss = outcome.verdict or Verdict(), outcome.schedule, None
+    if outcome.slower:
         times = f"{verdict.milliseconds:.3g} ms against {verdict.baseline_milliseconds:.3g} ms"
         loss = Loss("slower", f"the best kernel takes {times} for {verdict.baseline}")
     elif outcome.kernel is None:
         loss = Loss("gate", next(iter(outcome.faults), "no kernel was tried"))
     return Entry(
         kernel=outcome.kernel,
-        schedule=outcome.schedule and asdict(outcome.schedule),
-        lowering=outcome.schedule and outcome.schedule.lowering,
+        schedule=asdict(schedule) if schedule else None,
+        lowering=schedule.lowering if schedule else None,
         loss=loss,
-        error=verdict and verdict.error,
-        milliseconds=verdict and verdict.milliseconds,
-        baseline_milliseconds=verdict and verdict.baseline_milliseconds,
-        baseline=verdict and verdict.baseline,
+        error=verdict.error,
+        milliseconds=verdict.milliseconds,
+        baseline_milliseconds=verdict.baseline_milliseconds,
+        baseline=verdict.baseline,
         inductor_options=options,
         budget_seconds=settings.budget_seconds,
         thorough=settings.thorough,

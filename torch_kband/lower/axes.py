@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from torch_kband.formula import integers, rewrite
 from torch_kband.formula.errors import Unsupported
-from torch_kband.formula.nodes import Affine, Const, Expr, Formula, Index, Load, Op, Output, Reduce
+from torch_kband.formula.nodes import Affine, Const, Expr, Formula, Index, Load, Op, Output, Reduce, Scan
 
 
 def substituted(formula: Formula, values: Mapping[Index, Expr]) -> Formula:
@@ -81,6 +81,7 @@ def find_row(formula: Formula) -> Index:
                 if {row, column} <= node.free:
                     compared |= isinstance(node, Affine) and node not in addresses and not node.reads_data
                     dotted |= isinstance(node, Reduce) and crosses(node, row, column)
+                    dotted |= isinstance(node, Scan) and crosses(node.body, row, node.index)
             apart |= crosses(body, row, column)
         return compared, dotted, apart
 

@@ -1,14 +1,15 @@
 """Weights as sums of terms row(i) * <left(i), right(j)> * decay(i, j) * column(j), which a state can carry."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from torch_kband.formula import build, integers, rewrite
-from torch_kband.formula.nodes import Expr, Index, Op, Reduce
+from torch_kband.formula.nodes import Const, Expr, Index, Op, Reduce
 from torch_kband.lower.axes import substituted
 from torch_kband.lower.frame import dot_sides
 from torch_kband.lower.mask import Band, find_mask, inside
-from torch_kband.lower.pairwise import Pairwise, Sweep
+from torch_kband.lower.pairwise import Pairwise, Running, Sweep
 
 MAX_TERMS = 4
 
@@ -19,7 +20,10 @@ class NotFactorisable(Exception):
 
 @dataclass(frozen=True)
 class Term:
-    """where(row_live & column_live, row * column * dot * base ** steps * exp(gap + row_log + column_log), 0)"""
+    """where(row_live & column_live, row * column * dot * base ** steps * exp(logs), 0)
+
+    The logs are gap + row_log + column_log, and the sum of log_step[t] over column < t <= row.
+    """
 
     row: Expr = build.ONE
     column: Expr = build.ONE
@@ -28,6 +32,7 @@ class Term:
     dot: Reduce | None = None
     power: tuple[Expr, Expr] | None = None  # base and steps, which is row - column plus a constant
     gap: Expr = build.ZERO  # gap(i, j) = gap(i, p) + gap(p, j) for every p
+    log_step: Expr = build.ZERO  # at the column's own position
     row_log: Expr = build.ZERO
     column_log: Expr = build.ZERO
 
@@ -42,6 +47,7 @@ class Term:
             self.dot or other.dot,
             self.power or other.power,
             build.add(self.gap, other.gap),
+            build.add(self.log_step, other.log_step),
             build.add(self.row_log, other.row_log),
             build.add(self.column_log, other.column_log),
         )
@@ -59,21 +65,35 @@ def factorise(shape: Pairwise) -> Recurrent | None:
     column = shape.sweeps[0].column
     masks = [find_mask(shape, [sweep], read_inputs=False) for sweep in shape.sweeps]
     band = masks[0].band
-    if shape.running_in(shape.sweeps) or any(sweep.column is not column for sweep in shape.sweeps):
+    if any(sweep.column is not column for sweep in shape.sweeps):
         return None
     if any(mask.band != band or mask.guards for mask in masks) or max(-band.low, band.high) < math.inf:
+        return None
+    running = shape.running_in(shape.sweeps)
+    if running and band not in (Band(low=0), Band(low=1)):
         return None
     if band.high < math.inf:
         return factorise(_mirrored(shape, column))
     lag = None if band == Band() else int(band.low)
     earlier = band if lag is None else Band(low=1 if lag in (0, 1) else lag + 1)
-    reader = _Terms(shape.row, column, ordered=lag is not None)
     try:
-        return Recurrent(
-            shape, column, lag, {s: reader.of(s, inside(s.weight, earlier, shape.row, column)) for s in shape.sweeps}
+        reader = _Terms(
+            shape.row, column, lag is not None, {each.result: _log_step(each, shape.row) for each in running}
         )
+        terms = {sweep: reader.of(sweep, inside(sweep.weight, earlier, shape.row, column)) for sweep in shape.sweeps}
     except NotFactorisable:
         return None
+    return Recurrent(shape, column, lag, terms)
+
+
+def _log_step(running: Running, row: Index) -> Expr:
+    """x such that the running sum is that of x[t] over column < t <= row."""
+    column = running.column
+    before, after = (inside(running.term, band, row, column) for band in (Band(low=1), Band(high=0)))
+    if (running.op, running.reverse, after) != ("sum", True, build.ZERO) or row in before.free or before.names():
+        raise NotFactorisable
+    step = rewrite.substitute(before, {column: integers.shifted(column, -1)})
+    return build.where(integers.at_least(column, Const(1)), step, build.ZERO)
 
 
 def _mirrored(shape: Pairwise, column: Index) -> Pairwise:
@@ -87,8 +107,8 @@ def _mirrored(shape: Pairwise, column: Index) -> Pairwise:
 
 
 class _Terms:
-    def __init__(self, row: Index, column: Index, ordered: bool) -> None:
-        self.row, self.column, self.ordered = row, column, ordered
+    def __init__(self, row: Index, column: Index, ordered: bool, log_steps: Mapping[Expr, Expr]) -> None:
+        self.row, self.column, self.ordered, self.log_steps = row, column, ordered, log_steps
 
     def of(self, sweep: Sweep, weight: Expr) -> list[Term]:
         terms = self._expand(weight) if sweep.op == "sum" else [self._exponential(weight)]
@@ -96,7 +116,7 @@ class _Terms:
             known_early = (term.column, term.column_live, term.column_log, term.gap, sweep.value or build.ONE)
             if any(expr.names() for expr in (*known_early, term.dot or build.ONE, *(term.power or ()))):
                 raise NotFactorisable  # the state would need a row's result
-            if term.power and (term.gap, term.column_log) != (build.ZERO, build.ZERO):
+            if term.power and {term.gap, term.log_step, term.column_log} != {build.ZERO}:
                 raise NotFactorisable  # one could hide the other's underflow
         return terms
 
@@ -112,7 +132,7 @@ class _Terms:
             case Op("mul", (left, right)):
                 return self._few([a.times(b) for a in self._expand(left) for b in self._expand(right)])
             case Op("div", (left, right)) if not {row, column} <= right.free:
-                divisor = Term(**{"column" if column in right.free else "row": build.div(build.ONE, right)})
+                (divisor,) = self._expand(build.div(build.ONE, right))
                 return [term.times(divisor) for term in self._expand(left)]
             case Op("add" | "sub"):
                 return self._few([term for part in rewrite.terms(expr) for term in self._expand(part)])
@@ -149,6 +169,8 @@ class _Terms:
                     rows.append(part)
                 case _ if row not in part.free:
                     columns.append(part)
+                case _ if rest in self.log_steps:
+                    result = result.times(Term(log_step=build.scale(factor, self.log_steps[rest])))
                 case Op("where", (condition, then, build.MINUS_INFINITY)) if factor > 0:
                     result = result.times(self._condition(condition)).times(
                         self._exponential(build.scale(factor, then))

@@ -57,7 +57,9 @@ def dot_sides(body: Expr, first: Index, second: Index) -> tuple[Expr, Expr] | No
 
 
 class Frame:
-    def __init__(self, writer: Writer, places: Mapping[Index, Place], given: Mapping[Expr, Value] | None = None):
+    def __init__(
+        self, writer: Writer, places: Mapping[Index, Place], given: Mapping[Expr, Value] | None = None
+    ) -> None:
         self.writer, self.tiles, self.arithmetic = writer, writer.tiles, writer.draft.arithmetic
         self.places = dict(places)
         self._given = dict(given or {})
@@ -102,7 +104,8 @@ class Frame:
         """The sum along the axis of left * right, on tensor cores if both are matrices."""
         tiles = self.tiles
         if len({*left.axes, *right.axes}) == 3:
-            return tiles.dot(*(tiles.cast(x, operands.dtype) for x in (left, right)), axis, operands.precision, onto)
+            left, right = tiles.cast(left, operands.dtype), tiles.cast(right, operands.dtype)
+            return tiles.dot(left, right, axis, operands.precision, onto)
         total = tiles.reduce("sum", tiles("mul", left, right), axis)
         return tiles("add", onto, total) if onto else total
 
@@ -155,7 +158,7 @@ class Frame:
             if isinstance(part, Index):
                 place = self.places[part]
                 offset += factor * place.offset
-                values = [place.start, place.axis and self.tiles.lanes(place.axis)]
+                values = [place.start, self.tiles.lanes(place.axis) if place.axis else None]
             else:
                 values = [self(part)]
             for value in filter(None, values):
@@ -166,7 +169,7 @@ class Frame:
         """`_linear`, with each block's start added to its lanes. Starts that cancel leave a loop-invariant value."""
         terms, offset = self._linear(expr)
         for place in self.places.values():
-            lanes = place.axis and self.tiles.lanes(place.axis)
+            lanes = self.tiles.lanes(place.axis) if place.axis else None
             if place.start and lanes in terms and terms.get(place.start) == terms[lanes]:
                 del terms[place.start]
                 terms[self.tiles("add", place.start, lanes)] = terms.pop(lanes)
@@ -232,11 +235,11 @@ class Frame:
             sides = dot_sides(rewrite.opened(fold, index)[1], *tiled) or ()
             left, right = (frame.padded(side, index, 0.0) for side in sides)
             return named(self.contract(left, right, frame.axis(index), self.arithmetic.operands(*sides)), "dots")
-        index, body = rewrite.opened(fold, rewrite.fresh_index(fold.index.extent, self.places))
+        index, term = rewrite.opened(fold, rewrite.fresh_index(fold.index.extent, self.places))
 
         def step(counter: Value, state: dict[str, Value]) -> dict[str, Value]:
-            term = self.at(index, Place(counter))(body)
-            return {"partial": self.tiles("add" if fold.op == "sum" else "maximum_or_nan", state["partial"], term)}
+            value = self.at(index, Place(counter))(term)
+            return {"partial": self.tiles("add" if fold.op == "sum" else "maximum_or_nan", state["partial"], value)}
 
         start = {"partial": self.tiles.broadcast(IDENTITY[fold.op], self.axes(tiled))}
         return self.tiles.loop("term", (0, index.extent, 1), start, step, index.extent)["partial"]

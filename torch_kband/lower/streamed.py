@@ -176,7 +176,8 @@ class _Pass:
 
     def run(self, stretches: Sequence[Stretch], guards: Sequence[Expr]) -> Frame:
         """The frame that knows the sweeps' results."""
-        tiles, parts = self.tiles, [*self.running, *self.sweeps]
+        tiles = self.tiles
+        parts: list[Running | Sweep] = [*self.running, *self.sweeps]
         axes = {part.result.name: self.frame.axes(part.result.free - {self.column}) for part in parts}
         state = start = {p.result.name: tiles.broadcast(IDENTITY[p.op], axes[p.result.name]) for p in parts}
         for stretch in reversed(stretches) if self.reverse else stretches:

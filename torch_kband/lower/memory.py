@@ -1,0 +1,130 @@
+"""The state of the chunked lowering.
+
+Decays are measured from the last column taken into the state, and a term with an exponent of its own for each column
+carries that exponent's running maximum. So no exponential is larger than one that eager computes too.
+"""
+
+import math
+
+from torch_kband.formula import build, integers, rewrite
+from torch_kband.formula.nodes import Expr, Index, Named
+from torch_kband.lower.factorise import Term
+from torch_kband.lower.frame import ROW, Frame, Place, dot_sides
+from torch_kband.lower.pairwise import Sweep, finite_or_zero
+from torch_kband.tile.builder import named
+from torch_kband.tile.program import Axis, Value
+
+State = dict[str, Value]
+
+
+class Memory:
+    """What one term of a sweep keeps of the columns seen so far."""
+
+    def __init__(self, name: str, level: str, sweep: Sweep, term: Term, row: Index, size: int) -> None:
+        self.name, self.sweep, self.term, self.row, self.column, self.size = name, sweep, term, row, sweep.column, size
+        # The largest exponent in the state, which is kept out of it.
+        self.level = level if term.column_log is not build.ZERO or sweep.op == "max" else None
+        self.before, self.last = Index("before", self.column.extent), Index("last", self.column.extent)
+
+    def _features(self, frame: Frame) -> tuple[Frame, Index, Expr, Expr]:
+        """The frame with the dot product's index, that index, and the product's two sides."""
+        assert self.term.dot is not None
+        index, frame = frame.with_features(self.term.dot.index.extent)
+        sides = dot_sides(rewrite.opened(self.term.dot, index)[1], self.row, self.column)
+        assert sides is not None
+        return frame, index, *sides
+
+    def _with_ends(self, frame: Frame) -> Frame:
+        """Place the last column before the chunk and the last one in it, from which decays are measured."""
+        tiles, chunk = frame.tiles, frame.places[self.column]
+        for index, offset in ((self.before, chunk.offset - 1), (self.last, chunk.offset + self.size - 1)):
+            place = Place(chunk.start, offset=offset)
+            if any(self.column in load.free for load in self.term.gap.loads()):
+                position = tiles("maximum", frame.at(index, place)(index), 0)
+                final = tiles("sub", frame.writer.length(self.column), 1)
+                place = Place(named(tiles("minimum", position, final), index.name))
+            frame = frame.at(index, place)
+        return frame if self.term.log_step is build.ZERO else frame.knowing(self._step_sums(frame))
+
+    def _step_sums(self, frame: Frame) -> dict[Expr, Value]:
+        """Each is summed for itself, never as a difference of two, which a step of -inf would turn into NaN."""
+        tiles, column, axis = frame.tiles, self.column, frame.axis(self.column)
+        steps = frame.padded(self.term.log_step, column, 0.0)
+        following = build.all_of(integers.within(integers.shifted(column, 1), column.extent))
+        next_step = rewrite.substitute(self.term.log_step, {column: integers.shifted(column, 1)})
+        next_steps = frame.padded(build.where(following, next_step, build.ZERO), column, 0.0)
+        next_steps = tiles("where", tiles("lt", tiles.lanes(axis), self.size - 1), next_steps, 0.0)
+        so_far = tiles.relabel(tiles.scan("sum", steps, axis, reverse=False), (Axis(ROW, "r", self.size),))
+        return {
+            self._steps(self.row, self.before): so_far,
+            self._steps(self.last, column): tiles.scan("sum", next_steps, axis, reverse=True),
+            self._steps(self.last, self.before): tiles.reduce("sum", steps, axis),
+        }
+
+    def _steps(self, later: Index, earlier: Index) -> Expr:
+        return build.ZERO if self.term.log_step is build.ZERO else Named("steps", (later, earlier))
+
+    def _gap(self, later: Index, earlier: Index) -> Expr:
+        gap = rewrite.substitute(self.term.gap, {self.row: later, self.column: earlier})
+        return build.add(gap, self._steps(later, earlier))
+
+    def _power(self, steps: Expr) -> Expr:
+        return build.apply("pow", self.term.power[0], build.cast(steps, "float")) if self.term.power else build.ONE
+
+    def empty(self, frame: Frame) -> State:
+        state = {self.level: frame.tiles.value(-math.inf)} if self.level else {}
+        if self.sweep.op == "sum":
+            indices = set((self.sweep.value or build.ONE).free - {self.column})
+            if self.term.dot:
+                frame, feature, _, _ = self._features(frame)
+                indices.add(feature)
+            state[self.name] = frame.tiles.broadcast(0.0, frame.axes(indices))
+        return state
+
+    def read(self, frame: Frame, state: State) -> Value:
+        """What the earlier columns give the chunk's rows."""
+        term, tiles, level = self.term, frame.tiles, Named("level", ())
+        frame = self._with_ends(frame)
+        exponent = build.add(self._gap(self.row, self.before), term.row_log)
+        if self.level:
+            frame, exponent = frame.knowing({level: state[self.level]}), build.add(exponent, level)
+        if self.sweep.op == "max":
+            return frame(build.where(term.row_live, exponent, build.MINUS_INFINITY))
+        value = state[self.name]
+        if term.dot:
+            frame, feature, left, right = self._features(frame)
+            operands = frame.arithmetic.operands(left, right, self.sweep.value or right, unbounded=True)
+            value = frame.contract(frame.padded(left, feature, 0.0), value, frame.axis(feature), operands)
+        steps = rewrite.substitute(term.power[1], {self.column: self.before}) if term.power else build.ZERO
+        value = tiles("mul", value, frame(build.mul(term.row, build.exp(exponent), self._power(steps))))
+        return value if term.row_live is build.TRUE else tiles("where", frame(term.row_live), value, 0.0)
+
+    def updated(self, frame: Frame, state: State) -> State:
+        """The state with the chunk's columns taken in."""
+        term, tiles, column, axis = self.term, frame.tiles, self.column, frame.axis(self.column)
+        frame, after = self._with_ends(frame), {}
+        fade, exponent = self._gap(self.last, self.before), build.add(self._gap(self.last, column), term.column_log)
+        if self.level:
+            old, new = Named("old", ()), Named("new", ())
+            frame, fade = frame.knowing({old: state[self.level]}), build.add(fade, old)
+            logs = frame.padded(build.where(term.column_live, exponent, build.MINUS_INFINITY), column, -math.inf)
+            after[self.level] = tiles("maximum", frame(fade), tiles.reduce("max", logs, axis))
+            frame = frame.knowing({new: after[self.level]})
+            fade, exponent = build.sub(fade, finite_or_zero(new)), build.sub(exponent, finite_or_zero(new))
+        if self.sweep.op == "max":
+            return after
+
+        def live(expr: Expr) -> Expr:
+            return build.where(term.column_live, expr, build.ZERO)
+
+        faded = build.mul(build.exp(fade), self._power(build.sub(self.last, self.before)))
+        kept = tiles("mul", state[self.name], frame(faded))
+        scale = build.mul(term.column, build.exp(exponent), self._power(build.sub(self.last, column)))
+        values = frame.padded(live(build.mul(self.sweep.value or build.ONE, scale)), column, 0.0)
+        if not term.dot:
+            return after | {self.name: tiles("add", kept, tiles.reduce("sum", values, axis))}
+        frame, feature, _, right = self._features(frame)
+        keys = tiles.masked(frame.places[feature].valid, frame.padded(live(right), column, 0.0), 0.0)
+        plain = self.sweep.value is not None and scale is build.ONE
+        operands = frame.arithmetic.operands(right, self.sweep.value or right, unbounded=not plain)
+        return after | {self.name: frame.contract(keys, values, axis, operands, kept)}
