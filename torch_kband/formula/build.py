@@ -29,6 +29,8 @@ def apply(name: str, *args: Expr) -> Expr:
         return _connect(name, args)
     if name == "not":
         return negate(args[0])
+    if name in ("floordiv", "mod") and not (isinstance(args[1], Const) and args[1].value > 0):
+        raise Unsupported("an integer division by anything but a positive constant")
     constants = [arg for arg in args if isinstance(arg, Const)]
     if len(constants) == len(args):
         values = (torch.tensor(arg.value, dtype=DTYPES[arg.kind], device="cpu") for arg in constants)
@@ -97,6 +99,14 @@ def cast(expr: Expr, kind: Kind) -> Expr:
     return apply(kind, expr)
 
 
+def rounded_quotient(rounding: str, value: Expr, divisor: Expr) -> Expr:
+    """The "floor", "ceil" or "trunc" of a quotient of integers."""
+    if rounding == "trunc":
+        sides = (rounded_quotient(side, value, divisor) for side in ("floor", "ceil"))
+        return where(apply("nonnegative", value), *sides)
+    return apply("floordiv", value if rounding == "floor" else add(value, sub(divisor, Const(1))), divisor)
+
+
 def constant_factor(expr: Expr) -> tuple[float, Expr]:
     """(c, x) with expr = c * x."""
     match expr:
@@ -152,10 +162,8 @@ def _integer(name: str, args: tuple[Expr, ...]) -> Expr | None:
             return integers.affine([(left, 1), (right, 1 if name == "add" else -1)])
         case ("mul", (Const(factor), value)) | ("mul", (value, Const(factor))):
             return integers.affine([(value, factor)])
-        case "floordiv" | "mod", (value, divisor):
-            if not isinstance(divisor, Const) or divisor.value <= 0:
-                raise Unsupported("an integer division by anything but a positive constant")
-            return (integers.floordiv if name == "floordiv" else integers.mod)(value, divisor.value)
+        case "floordiv" | "mod", (value, Const(divisor)):
+            return (integers.floordiv if name == "floordiv" else integers.mod)(value, divisor)
         case "nonnegative", (value,):
             return _nonnegative(value)
         case "lt" | "le", (left, right) if not (left.reads_data or right.reads_data):
@@ -181,7 +189,7 @@ def _nonnegative(value: Expr) -> Expr:
     return integers.nonnegative(value)
 
 
-def _as_integer(expr: Expr) -> Expr | None:
+def as_integer(expr: Expr) -> Expr | None:
     """The integer that a float holds, where that is known and float32 holds it exactly."""
     match expr:
         case Const(value) if abs(value) < 2**24 and value == int(value):
@@ -192,7 +200,7 @@ def _as_integer(expr: Expr) -> Expr | None:
 
 
 def _floating(name: str, args: tuple[Expr, ...]) -> Expr | None:
-    whole = [value for value in map(_as_integer, args) if value]
+    whole = [value for value in map(as_integer, args) if value]
     if len(whole) == len(args) and name in ("add", "sub", "maximum", "minimum", "abs", "lt", "le", "eq", "int"):
         result = whole[0] if name == "int" else apply(name, *whole)
         return result if name in ("lt", "le", "eq", "int") else cast(result, "float")
@@ -213,11 +221,22 @@ def _floating(name: str, args: tuple[Expr, ...]) -> Expr | None:
             return scale(factor, div(value, divisor))
         case "abs", (Op("mul", (Const(factor), value)),):
             return scale(abs(factor), apply("abs", value))
+        case "floor" | "ceil" | "trunc" | "int", (Op("mul", (Const(factor), Op("float", (value,)))),):
+            return _whole_quotient(name, value, 1 / factor) if fits_float32(factor) else None
         case "pow", (base, Const(exponent)):
             return _power(base, exponent)
         case "pow", (Const(base), exponent) if 0 < base < math.inf and base != 1:
             return exp(scale(math.log(base), exponent))
     return None
+
+
+def _whole_quotient(name: str, value: Expr, divisor: float) -> Expr | None:
+    """Rounding n / d is done in integers: as n * (1 / d), a whole quotient may come out just too small."""
+    if abs(divisor) > 2**24 or not math.isclose(divisor, round(divisor), rel_tol=1e-12):
+        return None
+    signed = value if divisor > 0 else mul(Const(-1), value)
+    quotient = rounded_quotient("trunc" if name == "int" else name, signed, Const(abs(round(divisor))))
+    return quotient if name == "int" else cast(quotient, "float")
 
 
 def _product(left: Expr, right: Expr) -> Expr | None:

@@ -7,7 +7,7 @@ which makes two sums that differ only in that name equal too. Build nodes throug
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 from weakref import WeakValueDictionary
 
 import torch
@@ -23,7 +23,7 @@ def kind_of(dtype: torch.dtype) -> Kind:
 
 
 class _Interned(type):
-    _known: "WeakValueDictionary[Any, Any]" = WeakValueDictionary()
+    _known: ClassVar["WeakValueDictionary[Any, Any]"] = WeakValueDictionary()
 
     def __call__(cls, *fields: Any) -> Any:
         # repr tells 1 from 1.0 and True, and makes NaN equal to itself.

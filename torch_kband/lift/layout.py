@@ -2,9 +2,11 @@
 
 from math import prod
 
+import torch
+
 from torch_kband.formula import build, integers, rewrite
 from torch_kband.formula.errors import Unsupported
-from torch_kband.formula.nodes import Const, Expr, Load
+from torch_kband.formula.nodes import Const, Expr, Load, Op
 from torch_kband.lift.call import Call, rule
 
 
@@ -14,13 +16,17 @@ def same(call: Call) -> Expr:
 
 
 @rule("_to_copy", remaps=True)
+@rule("copy")
 def convert(call: Call) -> Expr:
     """Rounding to 16 bits is left out, as Inductor does. It only marks what tensor cores may round."""
-    value, dtype = call.operand(), call.result.dtype
-    if call.kind != "float" or dtype == call.spec().dtype or dtype.itemsize > 2:
+    source = "src" if call.step.name == "copy" else "self"
+    value, dtype = call.operand(source), call.result.dtype
+    if call.kind != "float" or dtype == call.spec(source).dtype or dtype.itemsize > 2:
         return value
     if dtype.itemsize < 2:
         raise Unsupported(f"rounding to {dtype}")
+    if dtype == torch.float16 and any(isinstance(x, Op) and x.name in ("mul", "div") for x in value.walk()):
+        return value  # a factor may move out of a sum, and what it scaled down need not fit
     wide = [load for load in value.loads() if load.kind == "float" and load.precision.itemsize > 2]
     return value if value.depth else rewrite.replace(value, {x: Load(x.tensor, x.indices, dtype) for x in wide})
 
@@ -75,7 +81,7 @@ def select(call: Call) -> Expr:
     return call.read((*call.indices[:dim], Const(position), *call.indices[dim:]))
 
 
-@rule("split", "split_with_sizes", remaps=True)
+@rule("split", "split_with_sizes", "unsafe_split", remaps=True)
 def split(call: Call) -> Expr:
     dim = call.dim()
     start = sum(result.shape[dim] for result in call.step.results[: call.part])
@@ -97,6 +103,34 @@ def repeat(call: Call) -> Expr:
     return call.read([integers.mod(index, size) for index, size in zip(own, shape)])
 
 
+@rule("roll")
+def roll(call: Call) -> Expr:
+    shape, indices = call.shape(), list(call.indices)
+    if len(shape) > 1 and not call["dims"]:
+        raise Unsupported("a roll of a flattened tensor")
+    for shift, dim in zip(call["shifts"], call["dims"] or (0,)) if shape else ():
+        indices[dim] = integers.mod(integers.shifted(indices[dim], -shift), shape[dim])
+    return call.read(indices)
+
+
+@rule("unfold", remaps=True)
+def unfold(call: Call) -> Expr:
+    *indices, within = call.indices
+    if indices:
+        dim = call.dim("dimension")
+        indices[dim] = integers.affine([(indices[dim], call["step"]), (within, 1)])
+    return call.read(indices)
+
+
+@rule("diag_embed")
+def diag_embed(call: Call) -> Expr:
+    dims, offset = [call[name] % len(call.indices) for name in ("dim1", "dim2")], call["offset"]
+    row, column = (call.indices[dim] for dim in dims)
+    others = [index for dim, index in enumerate(call.indices) if dim not in dims]
+    value = call.read([*others, row if offset >= 0 else column])
+    return build.where(build.apply("eq", integers.shifted(row, offset), column), value, zeros(call))
+
+
 @rule("diagonal", remaps=True)
 def diagonal(call: Call) -> Expr:
     *others, along = call.indices
@@ -115,6 +149,16 @@ def cat(call: Call) -> Expr:
         result = build.apply("join", integers.at_least(position, Const(start)), piece, result) if result else piece
         start += call.shape(ref)[dim]
     assert result is not None
+    return result
+
+
+@rule("stack")
+def stack(call: Call) -> Expr:
+    indices = list(call.indices)
+    position = indices.pop(call["dim"])
+    result, *others = (build.cast(call.read(indices, ref), call.kind) for ref in call["tensors"])
+    for start, piece in enumerate(others, 1):
+        result = build.apply("join", integers.at_least(position, Const(start)), piece, result)
     return result
 
 
@@ -153,8 +197,24 @@ def index(call: Call) -> Expr:
     return call.read([_wrapped(call.read(picked, given[dim]), n) if dim in given else others.pop(0) for dim, n in dims])
 
 
+@rule("index_put")
+def masked_assignment(call: Call) -> Expr:
+    """`x[mask] = number`"""
+    given = [(dim, ref) for dim, ref in enumerate(call["indices"]) if ref is not None]
+    if len(given) != 1 or call.spec(given[0][1]).dtype != torch.bool or prod(call.shape("values")) != 1:
+        raise Unsupported("an assignment through an index, other than of one number through a mask")
+    (first, mask), old = given[0], call.operand()
+    chosen = call.read(call.indices[: first + len(call.shape(mask))], mask)
+    new = build.cast(call.read([Const(0)] * len(call.shape("values")), "values"), call.kind)
+    if call["accumulate"]:
+        new = build.apply("or" if call.kind == "bool" else "add", old, new)
+    return build.where(chosen, new, old)
+
+
 @rule("index_select")
 def index_select(call: Call) -> Expr:
+    if not call.indices:
+        return call.operand()
     return call.read_along(call.dim(), call.read([call.indices[call.dim()]], "index"))
 
 
@@ -191,6 +251,15 @@ def arange(call: Call) -> Expr:
     if not call.result.dtype.is_floating_point:
         raise Unsupported("an integer arange with fractional steps")
     return build.add(build.scale(step, build.cast(call.indices[0], "float")), Const(float(start)))
+
+
+@rule("linspace", "logspace")
+def linspace(call: Call) -> Expr:
+    if call.kind != "float" or call.step.overload != "default":
+        raise Unsupported(f"this form of aten.{call.step.name}")
+    step = (call["end"] - call["start"]) / max(call["steps"] - 1, 1)
+    value = build.add(build.scale(step, build.cast(call.indices[0], "float")), call.operand("start"))
+    return value if call.step.name == "linspace" else build.apply("pow", call.operand("base"), value)
 
 
 @rule("eye")

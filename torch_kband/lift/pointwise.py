@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 import torch
 
+from torch_kband.formula import build
 from torch_kband.formula.build import ONE, ZERO, add, all_of, any_of, apply, cast, div, exp, mul, negate, scale, sub
 from torch_kband.formula.build import where as choose
 from torch_kband.formula.errors import Unsupported
-from torch_kband.formula.nodes import Const, Expr, Kind
+from torch_kband.formula.nodes import Const, Expr, Kind, Load
 from torch_kband.lift.call import Call, rule
 
 _KINDS: list[Kind] = ["bool", "int", "float"]
@@ -30,6 +31,15 @@ def _sign(x: Expr) -> Expr:
     return sub(cast(apply("lt", ZERO, x), "float"), cast(apply("lt", x, ZERO), "float"))
 
 
+def _unless_zero(factor: Expr, logarithm: Expr, of: Expr) -> Expr:
+    """factor * logarithm, which is 0 for a factor of 0 unless the logarithm's argument is NaN."""
+    return choose(all_of([apply("eq", factor, ZERO), apply("eq", of, of)]), ZERO, mul(factor, logarithm))
+
+
+def _entropy(x: Expr) -> Expr:
+    return choose(apply("lt", x, ZERO), Const(-math.inf), scale(-1, _unless_zero(x, apply("log", x), x)))
+
+
 _OF_FLOAT: dict[str, Callable[[Expr], Expr]] = {
     "reciprocal": lambda x: div(ONE, x),
     "exp2": lambda x: exp(scale(math.log(2), x)),
@@ -44,6 +54,9 @@ _OF_FLOAT: dict[str, Callable[[Expr], Expr]] = {
     "sgn": _sign,
     "isnan": lambda x: negate(apply("eq", x, x)),
     "isinf": lambda x: apply("eq", apply("abs", x), Const(math.inf)),
+    "tan": lambda x: div(apply("sin", x), apply("cos", x)),
+    "special_entr": _entropy,
+    "isposinf": lambda x: apply("eq", x, Const(math.inf)),
     "isneginf": lambda x: apply("eq", x, Const(-math.inf)),
 }
 
@@ -89,21 +102,22 @@ def neg(call: Call) -> Expr:
 def divide(call: Call) -> Expr:
     mode = "floor" if call.step.name == "floor_divide" else call.get("rounding_mode")
     left, right = call.operand(), call.operand("other")
-    if call.kind == "float":
-        if mode:  # x * (1 / c) may land on the wrong side of a whole number
-            raise Unsupported("a rounded division of floats")
-        return div(left, right)
-    if mode == "floor":
-        return apply("floordiv", left, right)
-    size = apply("floordiv", apply("abs", left), right)
-    return choose(apply("nonnegative", left), size, mul(Const(-1), size))
+    return cast(build.rounded_quotient(mode, _whole(left), _whole(right)), call.kind) if mode else div(left, right)
 
 
-@rule("remainder")
+def _whole(value: Expr) -> Expr:
+    whole = value if value.kind == "int" else build.as_integer(value)
+    if whole is None:  # x * (1 / c) may land on the wrong side of a whole number
+        raise Unsupported("a rounded division or remainder of floats that need not be whole")
+    return whole
+
+
+@rule("remainder", "fmod")
 def remainder(call: Call) -> Expr:
-    if call.kind != "int":
-        raise Unsupported("a remainder of floats")
-    return apply("mod", call.operand(), call.operand("other"))
+    left, right = _whole(call.operand()), _whole(call.operand("other"))
+    if call.step.name == "remainder":
+        return cast(apply("mod", left, right), call.kind)
+    return cast(sub(left, mul(right, build.rounded_quotient("trunc", left, right))), call.kind)
 
 
 @rule("pow")
@@ -116,11 +130,23 @@ def power(call: Call) -> Expr:
     raise Unsupported("a power of integers")
 
 
+def _rounded_like(number: Expr, other: Expr, call: Call) -> Expr:
+    """Eager rounds a number to the dtype of the stored values it is compared with: -1e4 is -9984 in bfloat16."""
+    if not (isinstance(number, Const) and isinstance(other, Load) and other.kind == "float"):
+        return number
+    floats = [spec for spec in map(call.spec, call.step.refs()) if spec.dtype.is_floating_point]
+    deciding = [spec for spec in floats if spec.shape] or floats  # a 0-d tensor does not promote a larger one
+    if {spec.dtype for spec in deciding} != {other.tensor.spec.dtype}:
+        return number
+    return Const(torch.tensor(number.value, dtype=torch.float64, device="cpu").to(other.tensor.spec.dtype).item())
+
+
 @rule("lt", "le", "gt", "ge", "eq", "ne")
 def compare(call: Call) -> Expr:
     name, sides = call.step.name, [call.raw("self"), call.raw("other")]
     kind = max("int", *(side.kind for side in sides), key=_KINDS.index)
     left, right = (cast(side, kind) for side in sides)
+    left, right = _rounded_like(left, right, call), _rounded_like(right, left, call)
     if name in ("gt", "ge"):
         result = apply("lt" if name == "gt" else "le", right, left)
     else:
@@ -173,7 +199,8 @@ def leaky_relu(call: Call) -> Expr:
 @rule("elu", "celu")
 def elu(call: Call) -> Expr:
     x, alpha, outer = call.operand(), call["alpha"], call.get("scale", 1)
-    below = scale(alpha, apply("expm1", scale(call.get("input_scale") or 1 / alpha, x)))
+    rate = 1 / alpha if call.step.name == "celu" else call["input_scale"]
+    below = scale(alpha, apply("expm1", scale(rate, x)))
     return scale(outer, choose(apply("lt", ZERO, x), x, below))
 
 
@@ -181,7 +208,8 @@ def elu(call: Call) -> Expr:
 def softplus(call: Call) -> Expr:
     x = call.operand()
     stretched = scale(call["beta"], x)
-    return choose(apply("lt", call.operand("threshold"), stretched), x, scale(1 / call["beta"], _softplus(stretched)))
+    soft = div(_softplus(stretched), call.operand("beta"))
+    return choose(apply("lt", call.operand("threshold"), stretched), x, soft)
 
 
 @rule("gelu")
@@ -200,9 +228,32 @@ def logaddexp(call: Call) -> Expr:
     return choose(_OF_FLOAT["isinf"](larger), larger, add(larger, _soft_corner(sub(left, right))))
 
 
+@rule("xlogy", "special_xlog1py")
+def xlogy(call: Call) -> Expr:
+    other = call.operand("other")
+    return _unless_zero(call.operand(), apply("log" if call.step.name == "xlogy" else "log1p", other), other)
+
+
+@rule("threshold")
+def threshold(call: Call) -> Expr:
+    x = call.operand()
+    limit = _rounded_like(call.operand("threshold"), x, call)
+    return choose(apply("le", x, limit), call.operand("value"), x)
+
+
+@rule("glu")
+def glu(call: Call) -> Expr:
+    dim = call.dim()
+    gate = call.read_along(dim, add(call.indices[dim], Const(call.result.shape[dim])))
+    return mul(call.read_along(dim, call.indices[dim]), apply("sigmoid", gate))
+
+
 @rule("lerp")
 def lerp(call: Call) -> Expr:
-    return add(call.operand(), mul(call.operand("weight"), sub(call.operand("end"), call.operand())))
+    """From the nearer end, so that a weight of 1 gives `end` however large the start is."""
+    start, end, weight = call.operand(), call.operand("end"), call.operand("weight")
+    near_start, span = apply("lt", apply("abs", weight), Const(0.5)), sub(end, start)
+    return choose(near_start, add(start, mul(weight, span)), sub(end, mul(sub(ONE, weight), span)))
 
 
 @rule("addcmul", "addcdiv")

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 from math import inf, prod
 
-import torch
-
 from torch_kband.formula import build, rewrite
+from torch_kband.formula.bounds import bounds
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.nodes import Const, Expr, Index
 from torch_kband.lift.call import Call, rule
@@ -38,7 +37,17 @@ def product_with_bias(call: Call) -> Expr:
 def _dims(call: Call) -> list[int]:
     given, rank = call.get("dim", ()), len(call.shape())
     listed = given if isinstance(given, tuple) else (given,)
+    if call.step.name in ("any", "all") and call.get("dim") == ():  # for the others, no dimensions means all
+        return []
     return sorted(dim % rank for dim in listed) if listed and rank else list(range(rank))
+
+
+def _as_float(call: Call, element: Expr, count: int) -> Expr:
+    """A term of a reduction. Integers take part only while float32 holds any sum of `count` of them exactly."""
+    element = build.cast(element, call.kind)
+    if call.kind == "int" and max(map(abs, bounds(element))) * count > 2**24:
+        raise Unsupported("a reduction of integers that may be large")
+    return build.cast(element, "float")
 
 
 def _over(call: Call, op: str, term: Callable[[Expr], Expr] = lambda x: x) -> Expr:
@@ -48,10 +57,7 @@ def _over(call: Call, op: str, term: Callable[[Expr], Expr] = lambda x: x) -> Ex
     for dim in dims:
         inner.append(rewrite.fresh_index(shape[dim], [*call.indices, *inner]))
         indices[dim : dim + (len(call.indices) == len(shape))] = [inner[-1]]
-    element = call.read(indices)
-    if call.kind == "int" and (element.kind != "bool" or prod(index.extent for index in inner) > 2**24):
-        raise Unsupported("a reduction of integers")
-    value = term(build.cast(element, "float"))
+    value = term(_as_float(call, call.read(indices), _count(call)))
     for index in reversed(inner):
         value = rewrite.reduce(op, index, value)
     return value
@@ -105,14 +111,37 @@ def _root(x: Expr, order: float) -> Expr:
     return build.apply("pow", x, Const(1 / order))
 
 
-@rule("var", "std")
+@rule("var", "std", "var_mean", "std_mean")
 def spread(call: Call) -> Expr:
     if call.step.overload != "correction" or _count(call) <= call.get("correction", 1):
         raise Unsupported(f"this form of aten.{call.step.name}")
     mean = build.scale(1 / _count(call), _over(call, "sum"))
+    if call.part:
+        return mean
     squares = _over(call, "sum", lambda x: _magnitude(build.sub(x, mean), 2.0))
     variance = build.scale(1 / (_count(call) - call.get("correction", 1)), squares)
-    return variance if call.step.name == "var" else build.apply("sqrt", variance)
+    return variance if call.step.name.startswith("var") else build.apply("sqrt", variance)
+
+
+@rule("native_layer_norm")
+def layer_norm(call: Call) -> Expr:
+    if call.part:
+        raise Unsupported(f"the saved statistics of aten.{call.step.name}")
+    sizes, inner = call["normalized_shape"], list[Index]()
+    for size in sizes:
+        inner.append(rewrite.fresh_index(size, [*call.indices, *inner]))
+
+    def mean(value: Expr) -> Expr:
+        for index in reversed(inner):
+            value = rewrite.reduce("sum", index, value)
+        return build.scale(1 / prod(sizes), value)
+
+    element = call.read((*call.indices[: -len(sizes)], *inner), "input")
+    centre = mean(element)
+    variance = mean(_magnitude(build.sub(element, centre), 2.0))
+    inverse = build.apply("rsqrt", build.add(variance, call.operand("eps")))
+    scaled = build.mul(build.sub(call.operand("input"), centre), inverse, call.operand("weight", 1.0))
+    return build.add(scaled, call.operand("bias", 0.0))
 
 
 @rule("_cdist_forward", "_euclidean_dist")
@@ -138,6 +167,18 @@ def _along(call: Call) -> tuple[Index, Expr]:
     return inner, call.read_along(call.dim(), inner)
 
 
+@rule("_safe_softmax")
+def safe_softmax(call: Call) -> Expr:
+    """A row of -inf gives zeros."""
+    inner, score = _along(call)
+    score = build.cast(score, "float")
+    peak = rewrite.reduce("max", inner, score)
+    shift = build.where(build.apply("eq", peak, build.MINUS_INFINITY), build.ZERO, peak)
+    total = rewrite.reduce("sum", inner, build.exp(build.sub(score, shift)))
+    divisor = build.where(build.apply("eq", total, build.ZERO), build.ONE, total)
+    return build.div(build.exp(build.sub(call.operand(), shift)), divisor)
+
+
 @rule("_softmax", "_log_softmax")
 def softmax(call: Call) -> Expr:
     inner, score = _along(call)
@@ -152,7 +193,8 @@ def softmax(call: Call) -> Expr:
 @rule("cumsum", "cumprod")
 def running(call: Call) -> Expr:
     inner, element = _along(call)
-    if call.kind != "float" and (call.spec().dtype != torch.bool or inner.extent > 2**24):
-        raise Unsupported("a running sum of integers")
     op = call.step.name.removeprefix("cum")
-    return build.cast(rewrite.scan(op, inner, build.cast(element, "float"), call.indices[call.dim()]), call.kind)
+    if op == "prod" and call.kind == "int" and max(map(abs, bounds(build.cast(element, "int")))) > 1:
+        raise Unsupported("a running product of integers")
+    term = _as_float(call, element, inner.extent)
+    return build.cast(rewrite.scan(op, inner, term, call.indices[call.dim()]), call.kind)

@@ -22,6 +22,9 @@ def sample_rows(
     draw, device = random.Random(seed), inputs[0].device
     tensors = {f"in{number}": tensor for number, tensor in enumerate(inputs)}
     for number, output in enumerate(lift(region)):
+        if not output.target.indices:
+            yield number, (None,), evaluate(output.value, {}, tensors).double()[None]
+            continue
         *leading, width = output.target.tensor.spec.shape
         rows = [[0] * len(leading), [size - 1 for size in leading]]
         rows += [[draw.randrange(size) for size in leading] for _ in range(ROWS - 2)]

@@ -32,7 +32,8 @@ class Builder:
     def value(self, operand: Operand) -> Value:
         if isinstance(operand, Value):
             return operand
-        dtype = "int1" if isinstance(operand, bool) else "int32" if isinstance(operand, int) else "float32"
+        integer = "int32" if -(2**31) <= operand < 2**31 else "int64"
+        dtype = "int1" if isinstance(operand, bool) else integer if isinstance(operand, int) else "float32"
         return self.make("constant", (), (), dtype, operand)
 
     def parameter(self, name: str, dtype: str) -> Value:
@@ -51,12 +52,12 @@ class Builder:
         known = [arg.detail if arg.op == "constant" else None for arg in args]
         if op in _FOLDS and None not in known:
             return self.value(_FOLDS[op](*known))
-        if op in _NEUTRAL and known[1] == _NEUTRAL[op]:
-            return args[0]
-        if op in ("add", "mul") and known[0] == _NEUTRAL[op]:
-            return args[1]
-        axes = tuple(sorted({axis for arg in args for axis in arg.axes}))
         dtype = "int1" if op in _COMPARISONS else max((arg.dtype for arg in args), key=_BY_WIDTH.index)
+        if op in _NEUTRAL and known[1] == _NEUTRAL[op]:
+            return self.cast(args[0], dtype)
+        if op in ("add", "mul") and known[0] == _NEUTRAL[op]:
+            return self.cast(args[1], dtype)
+        axes = tuple(sorted({axis for arg in args for axis in arg.axes}))
         return self.make(op, tuple(self._lined_up(arg, axes) for arg in args), axes, dtype)
 
     def _lined_up(self, value: Value, axes: tuple[Axis, ...]) -> Value:

@@ -1,5 +1,6 @@
 """Tile programs as Triton source."""
 
+import keyword
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ _INFIX |= {"add": ("+", 5), "sub": ("-", 5), "mul": ("*", 6), "div": ("/", 6), "
 _IN_LIBDEVICE = {"tanh", "log1p", "expm1", "pow", "atan", "sinh", "cosh", "rint", "trunc", "sin", "cos"}
 _IN_LIBDEVICE |= {"fast_dividef", "fast_log2f"}
 _ALWAYS_INLINED = {"constant", "parameter", "expand", "transpose", "relabel"}
+_RESERVED = {"tl", "triton", "libdevice", "range", "float", *keyword.kwlist}
 
 
 def triton_source(functions: Sequence[Function]) -> str:
@@ -48,9 +50,9 @@ class _Printer:
         self.lines: list[str] = []
         self.spelling: dict[Value, tuple[str, int]] = {}
         self.use_count = Counter(value for statement in statements(function.body) for value in _uses(statement))
-        for value, uses in list(self.use_count.items()):
-            if value.op in _ALWAYS_INLINED and value.args:
-                self.use_count[value.args[0]] += uses - 1
+        for value in reversed(list(statements(function.body))):  # users first, so that counts pass down a chain
+            if isinstance(value, Value) and value.op in _ALWAYS_INLINED and value.args:
+                self.use_count[value.args[0]] += max(self.use_count[value] - 1, 0)
 
     def source(self) -> str:
         function = self.function
@@ -59,7 +61,7 @@ class _Printer:
         rows = [pointers, *(sizes[start : start + 3] for start in range(0, len(sizes), 3))]
         self.lines = ["@triton.jit", f"def {function.name}(", *(f"    {', '.join(row)}," for row in rows), "):"]
         self.lines.append(f"    # {function.comment}")
-        self._block(function.body, {value.detail for value in function.parameters} | {"tl", "triton", "libdevice"}, [])
+        self._block(function.body, {value.detail for value in function.parameters} | _RESERVED, [])
         return "\n".join(self.lines)
 
     def _block(self, block: Block, taken: set[str], needed_last: list[Value]) -> None:
@@ -147,6 +149,8 @@ class _Printer:
     def _call(self, value: Value) -> str:
         args, shape = [self._text(arg) for arg in value.args], [axis.size for axis in value.axes]
         match value.op, value.detail:
+            case "constant", constant if value.dtype == "int64":  # a bare one is read as unsigned, or refused
+                return f"tl.full([], {constant}, tl.int64)"
             case "constant", constant:
                 return _literal(constant)
             case "parameter", name:
