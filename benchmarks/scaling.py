@@ -68,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = make_parser("benchmarks.scaling", __doc__, "scaling.json")
     parser.add_argument("--only", choices=("growth", "long"), help="run one of the two parts")
     parser.add_argument("--long-time", type=positive, default=65536, help="length in the long part")
-    parser.add_argument("--long-batch", type=positive, default=1, help="batch in the long part")
+    parser.add_argument("--long-batch", type=positive, default=4, help="batch in the long part")
     known = list(dict.fromkeys(LINEAR + LONG))
     options = parse(parser, argv, known)
     if others := [name for name in options.names if name not in known]:

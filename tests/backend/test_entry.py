@@ -26,6 +26,7 @@ def small(function, device="cpu", time=40, dtype=torch.float32):
 
 
 def kband_calls(function, *inputs):
+    function(*inputs)  # compiling calls the operator too
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         function(*inputs)
     return sum(event.name.startswith("kband::") for event in profile.events())
@@ -57,7 +58,7 @@ def test_explain_can_be_repeated_and_leaves_room_to_compile(interpreted, monkeyp
     inputs = small(causal_linear)
     for _ in range(10):
         assert statuses(causal_linear, *inputs) == [("replaced", "chunked")]
-    assert kband_calls(compiled(causal_linear), *inputs) >= 1
+    assert kband_calls(compiled(causal_linear), *inputs) == 1
 
 
 def test_user_text_stays_text(interpreted, tmp_path):

@@ -19,12 +19,12 @@ from torch_kband.lower.writer import KernelDraft, tile_size
 from torch_kband.region.graph import Region
 
 _STREAMED_STARTS = (
-    Schedule("streamed", rows=128, columns=64, warps=8),
-    Schedule("streamed", rows=128, columns=64, warps=4, max_registers=168, heads_first=True),
     Schedule("streamed", rows=64, columns=64, warps=4, heads_first=True),
+    Schedule("streamed", rows=128, columns=64, warps=4, max_registers=168, heads_first=True),
     Schedule("streamed", rows=128, columns=64, warps=8, heads_first=True),
-    Schedule("streamed", rows=128, columns=64, warps=4),
+    Schedule("streamed", rows=64, columns=32, warps=4, max_registers=128, heads_first=True),
     Schedule("streamed", rows=64, columns=64, warps=4, max_registers=128),
+    Schedule("streamed", rows=128, columns=64, warps=8),
     Schedule("streamed", rows=128, columns=128, warps=8),
     Schedule("streamed", rows=64, columns=128, warps=4),
     Schedule("streamed", rows=64, columns=32, warps=4, stages=2),

@@ -68,7 +68,7 @@ class Examiner(Session):
         """One round of whole calls, as the user's graph will make them."""
         with self.device_turn():
             case = self._cases.quick()[0]
-            with self._running(f"repeated calls on {case.name}"):
+            with self._running(f"a later call on {case.name}"):
                 runner = self._runner(kernel, case)
                 arena = Arena(runner, case.inputs)
                 milliseconds = timing.call_milliseconds(partial(runner, *arena.inputs))

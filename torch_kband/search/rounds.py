@@ -14,6 +14,7 @@ from torch_kband.search.strategies import footprint
 
 GAIN = 0.01
 PATIENCE = 2  # rounds
+GRACE = 1 / 3  # of the budget, on top of it, for first guesses that it did not reach
 _SHORT_ROUND_SECONDS = 3.0
 _LONGEST_ROUND_SECONDS = 600.0
 
@@ -41,6 +42,10 @@ class Rounds:
         first = next((start for start in starts if start.kernel), None)
         if first in self.unreached:
             self._measure([self.unreached.pop(0)], math.inf)
+        if self.unreached and time.monotonic() >= self._deadline:
+            # A slow start of the worker must not leave a hasty choice in the cache.
+            waiting, self.unreached = self.unreached, []
+            self._measure(waiting, time.monotonic() + GRACE * (self._deadline - began))
         # The first batch also waited for the worker, so it says little about the next.
         expected_seconds = min(time.monotonic() - began, _SHORT_ROUND_SECONDS)
         finished = stale = 0
