@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.utils._pytree import tree_leaves
 
@@ -18,6 +18,10 @@ from torch_kband.region.graph import TensorSpec
 
 Autocasts = tuple[tuple[Any, ...], ...]  # the arguments of each autocast block around a node, outermost first
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_RESHAPES = frozenset(
+    {"squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "swapdims_", "resize_", "resize_as_", "as_strided_"}
+    | {"set_"}
+)
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n?(.*)')
 
 
@@ -46,6 +50,35 @@ def is_unpacked(node: Node) -> bool:
     return several and all(user.target is operator.getitem for user in node.users)
 
 
+def name_of(node: Node) -> str:
+    return str(getattr(node.target, "__name__", node.target)).split(".")[0]
+
+
+def is_erased(node: Node) -> bool:
+    return node._erased
+
+
+def reshapes(node: Node) -> bool:
+    """Whether it changes a tensor's sizes in place. Dynamo's example of that tensor then has only the last ones."""
+    return node.op.startswith("call") and name_of(node) in _RESHAPES
+
+
+def is_checkpoint(node: Node) -> bool:
+    return name_of(node) == "tag_activation_checkpoint"
+
+
+def bodies_of(node: Node) -> list[Graph]:
+    """The graphs that a higher-order call runs."""
+    names = [str(source.target) for source in node.all_input_nodes if source.op == "get_attr"]
+    values = [operator.attrgetter(name)(node.graph.owning_module) for name in names]
+    return [value.graph for value in values if isinstance(value, GraphModule)]
+
+
+def may_have_tangents(graph: Graph) -> bool:
+    enters = any(node.op == "call_function" and name_of(node) == "_make_dual" for node in graph.nodes)
+    return enters or torch.autograd.forward_ad._current_level >= 0
+
+
 def is_fused_attention(node: Node) -> bool:
     return node.target is torch.nn.functional.scaled_dot_product_attention
 
@@ -55,7 +88,10 @@ def is_fake(value: Any) -> bool:
 
 
 def is_symbolic(node: Node) -> bool:
-    return any(isinstance(x, (torch.Tensor, *SYMBOLS)) and has_free_symbols(x) for x in tree_leaves(example(node)))
+    value = example(node)
+    if isinstance(value, FakeTensor) and not value._has_symbolic_sizes_strides:  # the usual case, and far quicker
+        return False
+    return any(isinstance(x, (torch.Tensor, *SYMBOLS)) and has_free_symbols(x) for x in tree_leaves(value))
 
 
 def concrete(value: Any) -> Any:
@@ -82,9 +118,8 @@ def line_of(node: Node) -> Line | None:
     return Line(frames[-1][0], int(frames[-1][1]), frames[-1][2].strip()) if frames else None
 
 
-def autocasts_of(graph: Graph) -> dict[Node, Autocasts]:
+def autocasts_of(graph: Graph, open_blocks: Autocasts = ()) -> dict[Node, Autocasts]:
     found: dict[Node, Autocasts] = {}
-    open_blocks: Autocasts = ()
     for node in graph.nodes:
         if node.target is torch.amp.autocast_mode._enter_autocast:
             open_blocks = (*open_blocks, node.args)

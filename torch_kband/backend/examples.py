@@ -17,7 +17,7 @@ def real_inputs(
     module: GraphModule, arguments: Sequence[Any], operations: list[Operation], cut: Cut
 ) -> list[torch.Tensor] | None:
     """Runs the part of the graph that they need, leaving no trace. None if that cannot be done safely."""
-    if any(map(dynamo.is_fake, arguments)):
+    if any(map(dynamo.is_fake, arguments)) or cut.before.graph is not module.graph:
         return None
     known = {operation.node: operation for operation in operations}
     wanted = [operation.node for operation in cut.inputs]
@@ -25,7 +25,7 @@ def real_inputs(
     for operation in (known[node] for node in needed if node in known and node.op.startswith("call")):
         traced = operation.meaning.trace
         is_harmless = (traced and not traced.foreign) or dynamo.is_fused_attention(operation.node)
-        if operation.operands and not is_harmless:
+        if (operation.operands or operation.memory) and not is_harmless:
             return None  # a collective, say, or an operator with effects
 
     written = {target.memory for node in needed if node in known for target in known[node].written}
@@ -47,13 +47,13 @@ def real_inputs(
                         del values[source]
     except (RuntimeError, IndexError):  # out of memory, or a fault that the real call will report itself
         return None
-    return [values[node].detach() for node in wanted]
+    return [values[node].detach().to(cut.device, spec.dtype) for node, spec in zip(wanted, cut.region.inputs)]
 
 
 def _needed(module: GraphModule, known: dict[Node, Operation], cut: Cut, wanted: list[Node]) -> list[Node]:
     """The ancestors of the wanted nodes and the calls that write to their memory, in order."""
     nodes = list(module.graph.nodes)
-    nodes = nodes[: nodes.index(cut.before.node)]
+    nodes = nodes[: nodes.index(cut.before)]
     members = {member.node for member in cut.members}
     needed, memories = set(wanted), {dynamo.memory_of(node) for node in wanted}
     for node in reversed(nodes):

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 import torch
+from torch.fx import Node
 
 from torch_kband.backend import dynamo
-from torch_kband.backend.operations import Operation
+from torch_kband.backend.meaning import narrowed
+from torch_kband.backend.operations import IN_PLACE, Operation
 from torch_kband.backend.regions import Candidate
 from torch_kband.backend.report import Cause, Kept
 from torch_kband.region.graph import Region, chained
@@ -16,61 +18,85 @@ class Cut:
     region: Region
     device: torch.device
     members: list[Operation]
-    inputs: list[Operation]
+    inputs: list[Operation]  # a scalar among them may have to move to the region's device and dtype
     outputs: list[Operation]
-    before: Operation  # the kernel's call goes just before this
+    before: Node  # the kernel's call goes just before this
 
 
 def extract(candidate: Candidate, operations: list[Operation]) -> Cut:
-    """Raises `Kept` if one call cannot stand for the candidate."""
-    if candidate.problem:
-        line = candidate.culprit and dynamo.line_of(candidate.culprit.node)
-        raise Kept(Cause.NOT_LIFTED, candidate.problem + (f" (line {line.number}: {line.code})" if line else ""))
+    """Raises `Kept` if one call cannot stand for the candidate in the graph as it now is."""
     members = sorted(candidate.members, key=lambda member: member.position)
     inputs = list(dict.fromkeys(x for member in members for x in member.operands if x not in candidate.members))
     outputs = [x for x in members if x in candidate.results and not candidate.members.issuperset(x.users)]
+    _check_kind(candidate, members, outputs)
+    device = dynamo.example(candidate.seed.node).device
+    moved = [x for x in inputs if x.spec and not x.spec.shape]
+    if any(dynamo.example(x.node).device != device for x in (*inputs, *outputs) if x not in moved):
+        raise Kept(Cause.NOT_LIFTED, "its tensors are on more than one device")
+    before = _place(members, inputs, outputs)
+    _check_memory(candidate, outputs, before, [x for x in operations if x.written and x.node.graph is before.graph])
+
+    numbers = {operation: number for number, operation in enumerate([*inputs, *members])}
+    parts = [(x.meaning.trace.region, [numbers[operand] for operand in x.operands]) for x in members if x.meaning.trace]
+    region = chained([narrowed(x.spec) for x in inputs if x.spec], parts, [numbers[output] for output in outputs])
+    return Cut(region, device, members, inputs, outputs, before)
+
+
+def _at(problem: str, operation: Operation | None) -> Kept:
+    line = operation and dynamo.line_of(operation.node)
+    return Kept(Cause.NOT_LIFTED, problem + (f" (line {line.number}: {line.code})" if line else ""))
+
+
+def _check_kind(candidate: Candidate, members: list[Operation], outputs: list[Operation]) -> None:
+    # First, because reading a symbolic size off the scores looks like a call that has no rule.
+    if any(dynamo.is_symbolic(node) for x in members for node in (x.node, *x.reader.all_input_nodes)):
+        raise Kept(
+            Cause.DYNAMIC_SHAPES, "a size or number is symbolic; compile with dynamic=False for one kernel a shape"
+        )
+    if candidate.problem:
+        raise _at(candidate.problem, candidate.culprit)
+    if candidate.seed.obstacle:
+        raise Kept(Cause.NOT_LIFTED, candidate.seed.obstacle)
     if not outputs:
         raise Kept(Cause.NOT_LIFTED, "its results are not used")
     if any(dynamo.example(output.node).requires_grad for output in outputs):
         raise Kept(
             Cause.NEEDS_GRADIENTS, "kernels have no backward pass yet; for inference, call it under torch.no_grad()"
         )
-    if any(dynamo.is_symbolic(node) for x in members for node in (x.node, *x.node.all_input_nodes)):
-        raise Kept(
-            Cause.DYNAMIC_SHAPES, "a size or number is symbolic; compile with dynamic=False for one kernel a shape"
-        )
-    device = dynamo.example(candidate.seed.node).device
-    if any(dynamo.example(x.node).device != device for x in (*inputs, *outputs)):
-        raise Kept(Cause.NOT_LIFTED, "its tensors are on more than one device")
 
-    readers = (user.first_read for output in outputs for user in output.users if user not in candidate.members)
-    before = operations[min(members[-1].position + 1, *readers)]
-    if any(x.position >= before.position for x in inputs):
+
+def _place(members: list[Operation], inputs: list[Operation], outputs: list[Operation]) -> Node:
+    """Nodes compare by their order in the graph, which unlike `position` follows earlier splices."""
+    inside = {member.node for member in members}
+    inside |= {member.reader for member in members if inside.issuperset(member.reader.users)}
+    readers = [user for output in outputs for user in output.node.users if user not in inside]
+    before = min([members[-1].node.next, *readers])
+    if any(x.node >= before for x in inputs):
         raise Kept(Cause.NOT_LIFTED, "one of its results is needed before all its inputs exist")
-    _check_memory(
-        candidate, inputs, outputs, operations[members[0].position : max(before.position, members[-1].position)]
-    )
-
-    numbers = {operation: number for number, operation in enumerate([*inputs, *members])}
-    parts = [(x.meaning.trace.region, [numbers[operand] for operand in x.operands]) for x in members if x.meaning.trace]
-    region = chained([x.spec for x in inputs if x.spec], parts, [numbers[output] for output in outputs])
-    return Cut(region, device, members, inputs, outputs, before)
+    return before
 
 
-def _check_memory(
-    candidate: Candidate, inputs: list[Operation], outputs: list[Operation], span: list[Operation]
-) -> None:
-    """The kernel reads its inputs later than the graph did, and gives each output memory of its own."""
+def _check_memory(candidate: Candidate, outputs: list[Operation], before: Node, writers: list[Operation]) -> None:
+    """The kernel reads all inputs at one moment, sees no write to a member, and gives each output its own memory."""
     staying: set[Operation] = set()  # members that others need too
     for member in sorted(candidate.members - candidate.results, key=lambda member: -member.position):
         if any(user in staying or user not in candidate.members for user in member.users):
             staying.add(member)
-    read = {x.memory for x in inputs}
-    for operation in span:
-        remains = operation in staying or operation not in candidate.members
-        if remains and any(target.memory in read for target in operation.written):
-            raise Kept(Cause.NOT_LIFTED, "an input may be changed in place while the region runs")
-    if any(user.reshapes for x in inputs for user in x.users):
-        raise Kept(Cause.NOT_LIFTED, "an input is reshaped in place")
+    read = {operand.memory for member in candidate.members for operand in member.operands}
+    writers = [
+        x
+        for x in writers
+        if (x in staying or x not in candidate.members)
+        and not dynamo.is_erased(x.node)
+        and any(target.memory in read for target in x.written)
+    ]
+    for member in sorted(candidate.members, key=lambda member: member.position):
+        if not candidate.members.isdisjoint(member.stale):
+            raise _at(IN_PLACE, member)
+        memories = {operand.memory for operand in member.operands if operand not in candidate.members}
+        first, last = sorted((member.reader, before))
+        for writer in writers:
+            if first <= writer.node < last and any(target.memory in memories for target in writer.written):
+                raise _at("an input may be changed in place while the region runs", writer)
     if len({x.memory for x in outputs}) < len(outputs) or any(x.spec and x.spec.span != x.elements for x in outputs):
         raise Kept(Cause.NOT_LIFTED, "its results share memory")

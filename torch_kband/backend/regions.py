@@ -1,23 +1,19 @@
-"""Finding regions by following axes.
+"""Growing regions from seeds by following axes.
 
-A seed pairs an axis of one operand with an axis of another, as q @ k.T does. Tensors that still hold both axes are
-wide. A region is the wide tensors, the reductions that end them, and the cheap work on either side.
+Tensors that still hold both of a seed's axes are wide. A region is the wide tensors, the reductions that end them, and
+the cheap work on either side.
 """
 
 import heapq
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from math import prod
 
-import torch
+from torch_kband.backend.operations import Operation
+from torch_kband.backend.seeds import Axes, crossing, find_seeds, is_projection, is_square, varying
+from torch_kband.formula.nodes import Scan
 
-from torch_kband.backend import dynamo
-from torch_kband.backend.operations import Dims, Operation
-from torch_kband.formula.nodes import Reduce, Scan
-from torch_kband.lower.frame import MAX_FEATURES
-
-Axes = tuple[Dims, Dims]  # the dimensions that hold the rows, and those that hold the columns
 MAX_OPERATIONS = 300
+MAX_REDUCTIONS = 8
 
 
 @dataclass
@@ -41,67 +37,34 @@ class Candidate:
 
 def find_candidates(operations: list[Operation]) -> list[Candidate]:
     """In the graph's order. One with a problem is there for the report."""
-    seeds = {operation: axes for operation in operations if (axes := _crossing(operation))}
     claimed: set[Operation] = set()
     found = []
-    for seed in sorted(seeds, key=lambda seed: _priority(seed, seeds[seed])):
-        candidate = Candidate(seed, {seed}, {seed: seeds[seed]})
-        if seed in claimed or not _grow(candidate, claimed):
-            continue
-        is_blocked = candidate.culprit is not None and candidate.culprit.meaning.trace is not None
-        if candidate.results or (is_blocked and seed.meaning.reduces and not _is_projection(seed)):
-            if not candidate.problem:
-                _add_epilogue(candidate)
-                _add_sources(candidate, claimed)
-                _trim_views(candidate)
-            claimed |= {*candidate.wide, *candidate.results}
+    for seed, axes in find_seeds(operations):
+        candidate = Candidate(seed, {seed}, {seed: axes})
+        if seed not in claimed and _grow(candidate, claimed) and _is_worth_naming(candidate):
+            claimed |= candidate.members
             found.append(candidate)
+    # Sources come last: they may be shared, but none may be part of another region's results.
+    whole = [candidate for candidate in found if not candidate.problem]
+    for candidate in whole:
+        _add_epilogue(candidate, claimed)
+        claimed |= candidate.results
+    for candidate in whole:
+        _add_sources(candidate, claimed)
+        _trim_views(candidate)
     return sorted(found, key=lambda candidate: candidate.seed.position)
 
 
-def _size(operation: Operation, dims: Dims) -> int:
-    assert operation.spec is not None
-    return prod(operation.spec.shape[dim] for dim in dims)
-
-
-def _origin(operation: Operation) -> Operation:
-    while operation.meaning.remaps and operation.operands:
-        operation = operation.operands[0]
-    return operation
-
-
-def _varying(operation: Operation) -> list[tuple[Operation, Dims]]:
-    """The operands that hold data, each with the result's dimensions that it varies along."""
-    reads = ((operation.operands[number], operation.meaning.dims_of(load)) for number, load in operation.meaning.loads)
-    return [(operand, dims) for operand, dims in reads if not operand.needs_no_data]
-
-
-def _crossing(operation: Operation) -> Axes | None:
-    element = operation.meaning.element
-    if element is None or element.kind != "float":
-        return None
-    pairs = [(a, b) for a in _varying(operation) for b in _varying(operation) if a[1] - b[1] and b[1] - a[1]]
-    if not pairs:
-        return None
-    (left, rows), (right, columns) = pairs[0]
-    axes = rows - columns, columns - rows
-    if operation.meaning.reduces:
-        terms = max(node.index.extent for node in element.walk() if isinstance(node, Reduce))
-        weights = any(isinstance(dynamo.example(_origin(x).node), torch.nn.Parameter) for x in (left, right))
-        if (weights and not rows & columns) or terms > max(MAX_FEATURES, min(_size(operation, dims) for dims in axes)):
-            return None  # an ordinary layer, or a product that shrinks its operands
-    return axes
-
-
-def _is_projection(seed: Operation) -> bool:
-    origins = [_origin(operand) for operand in seed.operands]
-    is_matrix_input = [not x.operands and x.spec is not None and len(x.spec.shape) <= 2 for x in origins]
-    return seed.meaning.reduces and any(is_matrix_input) and not all(is_matrix_input)
-
-
-def _priority(seed: Operation, axes: Axes) -> tuple[int, ...]:
-    """Scores come before the projections that feed them, and before the product that consumes them."""
-    return _is_projection(seed), -min(_size(seed, dims) for dims in axes), not seed.meaning.reduces, seed.position
+def _is_worth_naming(candidate: Candidate) -> bool:
+    """Whether it can be replaced, or looks enough like attention that the user will ask why it was not."""
+    seed, culprit = candidate.seed, candidate.culprit
+    is_reduced = any(result.meaning.reduces for result in candidate.results)
+    if culprit is None:
+        return is_reduced
+    if is_projection(seed) and not is_square(seed, candidate.wide[seed]):
+        return False
+    grows = seed.elements > max(operand.elements for operand in seed.operands)
+    return is_reduced or (seed.meaning.reduces and (grows or culprit.meaning.trace is not None))
 
 
 def _in_order(
@@ -177,14 +140,15 @@ def _grow(candidate: Candidate, claimed: set[Operation]) -> bool:
         elif user.meaning.element:
             candidate.results.add(user)
     candidate.members = {*candidate.wide, *candidate.results}
-    if len(candidate.members) > MAX_OPERATIONS:
+    if sum(result.meaning.reduces for result in candidate.results) > MAX_REDUCTIONS:
+        candidate.problem, candidate.culprit = "it looks like an unrolled loop", candidate.seed
+    elif len(candidate.members) > MAX_OPERATIONS:
         candidate.problem, candidate.culprit = f"it has more than {MAX_OPERATIONS} operations", candidate.seed
-    else:
-        _add_between(candidate)
+    _add_between(candidate, claimed)
     return True
 
 
-def _add_between(candidate: Candidate) -> None:
+def _add_between(candidate: Candidate, claimed: set[Operation]) -> None:
     """What leads from a row's result back into the region, such as a normaliser."""
     end = max(member.position for member in candidate.members)
     later, add = _in_order((user for result in candidate.results for user in result.users), +1)
@@ -197,16 +161,18 @@ def _add_between(candidate: Candidate) -> None:
         if operation not in candidate.members and any(user in candidate.members for user in operation.users):
             if operation.problem:
                 candidate.refuse(operation.problem, operation)
+            if operation in claimed:
+                candidate.refuse("another region lies between two of its parts", operation)
             candidate.members.add(operation)
             candidate.results.add(operation)
 
 
-def _add_epilogue(candidate: Candidate) -> None:
+def _add_epilogue(candidate: Candidate, claimed: set[Operation]) -> None:
     """Pointwise work on the results alone, and their move into the layout that the next layer wants."""
     users, add = _in_order((user for result in candidate.results for user in result.users), +1)
     for user in users:
         element, own = user.meaning.element, [operand for operand in user.operands if operand in candidate.results]
-        if user in candidate.members or user.problem or element is None or element.depth:
+        if user in claimed or user.problem or user.stale or element is None or element.depth:
             continue
         if not all(operand in own or operand.needs_no_data for operand in user.operands):
             continue
@@ -221,10 +187,13 @@ def _add_sources(candidate: Candidate, claimed: set[Operation]) -> None:
     """Masks, biases and decays, which are wide too, and what is cheaper to redo in the kernel than to store."""
     members, axes = candidate.members, dict(candidate.wide)
     vector_limit = max(operand.elements for operand in candidate.seed.operands) // 2
+    end = max(member.position for member in members)
     sources, add = _in_order(members, -1)
     for source in sources:
         if source not in members:
             if source.problem or source in claimed or len(members) >= MAX_OPERATIONS:
+                continue
+            if not _can_wait(source, members, end):
                 continue
             is_wide = source in axes and all(axes[source])
             if not (
@@ -232,13 +201,19 @@ def _add_sources(candidate: Candidate, claimed: set[Operation]) -> None:
             ):
                 continue
             members.add(source)
-            if is_wide and _crossing(source) and source.meaning.reduces:
+            if is_wide and crossing(source) and source.meaning.reduces:
                 candidate.wide[source] = axes[source]
         for number, _ in source.meaning.loads:
             operand = source.operands[number]
             if source in axes and operand not in axes:
                 axes[operand] = _axes_before(source, axes[source], number)
         add(source.operands)
+
+
+def _can_wait(source: Operation, members: set[Operation], end: int) -> bool:
+    """Whether it has the same value if it is computed only when the region ends."""
+    writers = (writer for x in (source, *source.operands) for writer in x.writers)
+    return not any(source.position < writer.position < end and writer not in members for writer in writers)
 
 
 def _is_cheap(operation: Operation, members: set[Operation], vector_limit: int) -> bool:
@@ -249,7 +224,7 @@ def _is_cheap(operation: Operation, members: set[Operation], vector_limit: int) 
         return False
     if any(isinstance(node, Scan) for node in element.walk()) and operation.elements > vector_limit:
         return False
-    return len({operand for operand, _ in _varying(operation)}) == 1 and not operation.written
+    return len({operand for operand, _ in varying(operation)}) == 1 and not operation.written
 
 
 def _trim_views(candidate: Candidate) -> None:

@@ -41,24 +41,33 @@ def operator_for(kernel: Kernel, region: Region, device: torch.device) -> torch.
 def splice(graph: Graph, cut: Cut, kernel: Kernel) -> None:
     """Call the kernel in place of the region. Members that others still need stay."""
     target = operator_for(kernel, cut.region, cut.device)
-    anchor = cut.before.node
-    inputs = tuple(operation.node for operation in cut.inputs)
     old = [operation.node for operation in cut.members]
-    with graph.inserting_before(anchor):
-        call = graph.call_function(target, inputs)
+    own = cut.before.graph  # a checkpointed function has a graph of its own
+    with own.inserting_before(cut.before):
+        inputs = [_converted(own, x.node, cut.device, spec.dtype) for x, spec in zip(cut.inputs, cut.region.inputs)]
+        call = own.call_function(target, tuple(inputs))
         call.meta["example_value"] = [dynamo.example(output.node) for output in cut.outputs]
         call.meta["stack_trace"] = cut.outputs[0].node.meta.get("stack_trace")
         for number, output in enumerate(cut.outputs):
-            result = graph.call_function(operator.getitem, (call, number))
+            result = own.call_function(operator.getitem, (call, number))
             result.meta = dict(output.node.meta)
             output.node.replace_all_uses_with(result, lambda user: user not in old)
             output.node = result  # a later region may read it
     for node in reversed(old):
-        _erase_if_unused(graph, node)
+        _erase_if_unused(own, node)
+    if own is not graph and own.owning_module:
+        own.owning_module.recompile()
+
+
+def _converted(graph: Graph, node: Node, device: torch.device, dtype: torch.dtype) -> Node:
+    if (dynamo.example(node).device, dynamo.example(node).dtype) == (device, dtype):
+        return node
+    # Without waiting, which is safe towards a GPU only.
+    return graph.call_method("to", (node, device, dtype), {"non_blocking": device.type == "cuda"})
 
 
 def _erase_if_unused(graph: Graph, node: Node) -> None:
-    if not node.users and not node._erased:
+    if not node.users and not dynamo.is_erased(node):
         calls = [source for source in node.all_input_nodes if dynamo.is_unpacked(source)]
         graph.erase_node(node)
         for call in calls:

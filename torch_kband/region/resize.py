@@ -26,7 +26,9 @@ def resized(region: Region, lengths: Mapping[int, int], device: torch.device) ->
         for old, new in lengths.items()
         if size % old == 0
     }
-    return _resized(region, lengths, device) or _resized(region, {**merged, **lengths}, device)
+    shifted = {old + by: new + by for old, new in lengths.items() for by in (-1, 1) if old + by > 1}  # as `diff` has
+    attempts = (_resized(region, {**more, **lengths}, device) for more in ({}, merged, shifted, merged | shifted))
+    return next(filter(None, attempts), None)
 
 
 def _resized(region: Region, lengths: Mapping[int, int], device: torch.device) -> Region | None:

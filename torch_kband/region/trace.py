@@ -1,7 +1,9 @@
 """Recording the ATen calls of a function as a region. The private dispatch and fake-tensor API is used here alone."""
 
+import logging
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from torch_kband.region.graph import Here, Ref, Region, Step, TensorSpec, TorchName
 
 _PLAIN = (bool, int, float, str, torch.dtype, type(None))
+_thread = threading.local()
 
 
 class Untraceable(Exception):
@@ -25,6 +28,7 @@ class Trace:
     written: frozenset[int]  # the inputs whose memory was changed
     faithful: bool  # False if a write to a view, or a call outside ATen, makes the region differ from the function
     foreign: bool  # it calls an operator outside ATen, which may do anything
+    random: bool
 
 
 class _Recorder(TorchDispatchMode):
@@ -36,7 +40,7 @@ class _Recorder(TorchDispatchMode):
         self.steps: list[Step] = []
         self.written: set[int] = set()
         self.stale: set[int] = set()
-        self.faithful, self.foreign = True, False
+        self.faithful, self.foreign, self.random = True, False, False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -56,17 +60,16 @@ class _Recorder(TorchDispatchMode):
             name = name.replace("__i", "__", 1) if name.startswith("__") else name.removesuffix("_")
             twin = getattr(getattr(torch.ops.aten, name, None), overload, None)
             self.faithful &= twin is not None and twin is not func and torch.Tag.inplace_view not in func.tags
+        if "running_mean" in named and named.get("training"):  # batch norm's schemas do not admit that they write
+            targets += [named["running_mean"], named["running_var"]]
+            self.faithful = False
+        self.random |= torch.Tag.nondeterministic_seeded in func.tags
         self.foreign |= func.namespace != "aten"
         self.faithful &= bool(results) and not self.foreign
         self._record(name, overload, named, results)
-        if (
-            targets
-            and self.faithful
-            and len({x.dtype for x in named.values() if isinstance(x, torch.Tensor)} - {torch.bool}) > 1
-        ):
-            self._record(
-                "_to_copy", "default", {"self": result, "dtype": results[0].dtype}, results[:1]
-            )  # no promotion
+        dtypes = {x.dtype for x in named.values() if isinstance(x, torch.Tensor)} - {torch.bool}
+        if targets and self.faithful and len(dtypes) > 1:  # the pure twin would promote
+            self._record("_to_copy", "default", {"self": result, "dtype": results[0].dtype}, results[:1])
         for target in tree_leaves(targets):
             if isinstance(target, torch.Tensor):
                 self._note_write(target)
@@ -85,7 +88,7 @@ class _Recorder(TorchDispatchMode):
             value = 0
         else:
             with unset_fake_temporarily():
-                value = constant.tolist() if constant.dim() == 0 else constant.flatten().tolist()[0]
+                value = constant.flatten().tolist()[0]
         named = {"size": tuple(result.shape), "fill_value": value, "dtype": result.dtype, "device": result.device}
         self._record("full", "default", named, [result])
 
@@ -111,28 +114,48 @@ class _Recorder(TorchDispatchMode):
 
 
 @contextmanager
-def fake_tensors() -> Iterator[None]:
-    """Tensors made inside have shapes and no data, and Dynamo's own tracing state is left alone."""
+def _without_data(devices: Sequence[torch.device]) -> Iterator[None]:
+    """Tensors made inside on these devices have shapes and no data, and Dynamo's own tracing state is left alone."""
+    on_meta = bool(devices) and all(device.type == "meta" for device in devices)
+    if not hasattr(_thread, "mode"):  # making one costs as much as a short trace
+        _thread.mode = FakeTensorMode()
+        _thread.mode.cache_enabled = False  # each call is traced once, so filling the cache is all cost
     with (
         torch._guards.tracing(None),
         unset_fake_temporarily(),
         torch.inference_mode(False),
         torch.no_grad(),
-        FakeTensorMode(),
+        _unlogged(),
+        nullcontext() if on_meta else _thread.mode,
     ):
         yield
 
 
-def fake_tensor(spec: TensorSpec, device: torch.device) -> torch.Tensor:
-    offset = 0 if spec.aligned else 1
-    memory = torch.empty(spec.span + offset, dtype=spec.dtype, device=device)
-    return memory.as_strided(spec.shape, spec.strides, offset)
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """torch logs a traceback for each call that fails on fake tensors. Here that is an answer, not an error."""
+    logger, thread = logging.getLogger(FakeTensor.__module__), threading.get_ident()
+
+    def is_foreign(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    logger.addFilter(is_foreign)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_foreign)
+
+
+def _empty(spec: TensorSpec, device: torch.device) -> torch.Tensor:
+    if spec.aligned:
+        return spec.empty(device)
+    return torch.empty(spec.span + 1, dtype=spec.dtype, device=device).as_strided(spec.shape, spec.strides, 1)
 
 
 def trace(fn: Callable[..., Any], specs: Sequence[TensorSpec], devices: Sequence[torch.device]) -> Trace:
     """What `fn` does to tensors like these, under the autocast state of the caller."""
-    with fake_tensors():
-        inputs = [fake_tensor(spec, device) for spec, device in zip(specs, devices)]
+    with _without_data(devices):
+        inputs = [_empty(spec, device) for spec, device in zip(specs, devices)]
         try:
             with _Recorder(inputs) as recorder:
                 result = fn(*inputs)
@@ -141,7 +164,7 @@ def trace(fn: Callable[..., Any], specs: Sequence[TensorSpec], devices: Sequence
     outputs = tuple(recorder._encode(leaf) for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
     allow_tf32 = any(device.type == "cuda" for device in devices) and _tf32_allowed()
     region = Region(tuple(specs), tuple(recorder.steps), outputs, allow_tf32)
-    return Trace(region, frozenset(recorder.written), recorder.faithful, recorder.foreign)
+    return Trace(region, frozenset(recorder.written), recorder.faithful, recorder.foreign, recorder.random)
 
 
 def _tf32_allowed() -> bool:
