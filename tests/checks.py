@@ -1,5 +1,7 @@
 """Comparisons that the compiler's tests share. They do not use the gate, so that one cannot hide the other's fault."""
 
+from dataclasses import replace
+
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -37,6 +39,12 @@ def kernel_results(function, inputs, schedules=None):
     kinds = {(start.lowering, start.survey): start for start in reversed(space.starts())}
     for schedule in schedules(space) if schedules else kinds.values():
         yield Runner(space.build(schedule), region, inputs[0].device)(*inputs)
+
+
+def small_tiles(space):
+    """Tiles much smaller than the test's length, so that every kind of block occurs."""
+    kinds = {(start.lowering, start.survey): start for start in space.starts()}
+    return [replace(start, rows=32, columns=16, values=16, warps=4) for start in kinds.values()]
 
 
 def assert_kernels_match(function, inputs, schedules=None, expected=None):

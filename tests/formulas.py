@@ -338,6 +338,12 @@ def exponential_decay(q, k, v, rate):
 
 
 @formula("chunked")
+def ratio_of_products(q, k, v, logit):
+    product = (1 - torch.sigmoid(logit - 4)).cumprod(-1)
+    return (_scores(q, k) * (product[..., None] / product[..., None, :]).tril().to(q.dtype)) @ v
+
+
+@formula("chunked")
 def gated_with_steps(qt, kt, vt, log_gate, logit):
     total = log_gate.cumsum(-1)
     decay = torch.exp((total.unsqueeze(-1) - total.unsqueeze(-2)).tril()).tril() * logit.sigmoid()[..., None, :]

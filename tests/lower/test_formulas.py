@@ -4,16 +4,10 @@ import pytest
 import torch
 
 from benchmarks import workloads
-from tests.checks import assert_kernels_match
+from tests.checks import assert_kernels_match, small_tiles
 from tests.formulas import FORMULAS, draw_inputs
 from torch_kband.lower.space import DerivedSpace
 from torch_kband.region.trace import trace_region
-
-
-def small_tiles(space):
-    """Tiles much smaller than the test's length, so that every kind of block occurs."""
-    kinds = {(start.lowering, start.survey): start for start in space.starts()}
-    return [replace(start, rows=32, columns=16, values=16, warps=4) for start in kinds.values()]
 
 
 @pytest.mark.parametrize("name", FORMULAS)

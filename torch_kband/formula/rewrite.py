@@ -79,6 +79,18 @@ def factors(expr: Expr, descend: Callable[[Expr], bool] = lambda _: True) -> lis
     return [expr]
 
 
+def factors_along(expr: Expr, index: Index) -> list[Expr]:
+    """`factors` of what varies with the index. p[i] / p[index] stays whole, since 1 / p[index] alone may overflow."""
+
+    def descend(part: Expr) -> bool:
+        match part:
+            case Op("div", (left, right)) if index in right.free and index not in left.free:
+                return False
+        return index in part.free
+
+    return factors(expr, descend)
+
+
 def product(parts: Iterable[Expr]) -> Expr:
     """The inverse of `factors`: reciprocals become divisions again, since 1 / x alone may overflow."""
     result: Expr = build.ONE
@@ -152,7 +164,7 @@ def reduce(op: str, index: Index, body: Expr) -> Expr:
     if op == "max":
         factor, body = positive_scale(body)
         return build.scale(factor, Reduce(op, *_closed(index, body)))
-    parts = factors(body, lambda part: index in part.free)
+    parts = factors_along(body, index)
     varying = product(part for part in parts if index in part.free)
     return product([Reduce(op, *_closed(index, varying)), *(part for part in parts if index not in part.free)])
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from torch_kband.formula import integers, rewrite
 from torch_kband.formula.errors import Unsupported
-from torch_kband.formula.nodes import Affine, Const, Expr, Formula, Index, Load, Op, Output, Reduce, Scan
+from torch_kband.formula.nodes import Affine, Const, Expr, Fold, Formula, Index, Load, Op, Output, Reduce, Scan
 
 
 def substituted(formula: Formula, values: Mapping[Index, Expr]) -> Formula:
@@ -65,25 +65,29 @@ def _outer_reductions(formula: Formula) -> Iterator[tuple[Index, Expr]]:
         yield from (rewrite.opened(node) for node in output.value.walk(into_folds=False) if isinstance(node, Reduce))
 
 
+def _are_apart(expr: Expr, first: Index, second: Index) -> bool:
+    """Whether each index is read by a load that the other is not."""
+    return {(True, False), (False, True)} <= {(first in load.free, second in load.free) for load in expr.loads()}
+
+
+def meet_in_a_dot(expr: Expr, row: Index, column: Index) -> bool:
+    folds = (node for node in expr.walk() if isinstance(node, Fold) and {row, column} <= node.free)
+    return any(_are_apart(fold.body, row, fold.index if isinstance(fold, Scan) else column) for fold in folds)
+
+
+def _are_compared(expr: Expr, row: Index, column: Index) -> bool:
+    addresses = {position for load in expr.loads() for position in load.indices}
+    sums = (node for node in expr.walk() if isinstance(node, Affine) and not node.reads_data)
+    return any({row, column} <= node.free and node not in addresses for node in sums)
+
+
 def find_row(formula: Formula) -> Index:
     """The output index that meets the summed one: in a comparison, across a dot product, or in separate operands."""
     reductions = list(_outer_reductions(formula))
 
-    def crosses(expr: Expr, row: Index, column: Index) -> bool:
-        uses = {(row in load.free, column in load.free) for load in expr.loads()}
-        return {(True, False), (False, True)} <= uses
-
-    def evidence(row: Index) -> tuple[bool, bool, bool]:
-        compared = dotted = apart = False
-        for column, body in reductions:
-            addresses = {position for load in body.loads() for position in load.indices}
-            for node in body.walk():
-                if {row, column} <= node.free:
-                    compared |= isinstance(node, Affine) and node not in addresses and not node.reads_data
-                    dotted |= isinstance(node, Reduce) and crosses(node, row, column)
-                    dotted |= isinstance(node, Scan) and crosses(node.body, row, node.index)
-            apart |= crosses(body, row, column)
-        return compared, dotted, apart
+    def evidence(row: Index) -> list[bool]:
+        tests = (_are_compared, meet_in_a_dot, _are_apart)
+        return [any(test(body, row, column) for column, body in reductions) for test in tests]
 
     candidates = {row: found for row in output_indices(formula) if any(found := evidence(row))}
     if not candidates:

@@ -20,7 +20,7 @@ class NotFactorisable(Exception):
 
 @dataclass(frozen=True)
 class Term:
-    """where(row_live & column_live, row * column * dot * base ** steps * exp(logs), 0)
+    """where(row_live & column_live, row * column * dot * ratio * base ** steps * exp(logs), 0)
 
     The logs are gap + row_log + column_log, and the sum of log_step[t] over column < t <= row.
     """
@@ -31,6 +31,7 @@ class Term:
     column_live: Expr = build.TRUE
     dot: Reduce | None = None
     power: tuple[Expr, Expr] | None = None  # base and steps, which is row - column plus a constant
+    ratio: Expr = build.ONE  # f(i) / f(j)
     gap: Expr = build.ZERO  # gap(i, j) = gap(i, p) + gap(p, j) for every p
     log_step: Expr = build.ZERO  # at the column's own position
     row_log: Expr = build.ZERO
@@ -46,6 +47,7 @@ class Term:
             build.all_of([self.column_live, other.column_live]),
             self.dot or other.dot,
             self.power or other.power,
+            build.mul(self.ratio, other.ratio),
             build.add(self.gap, other.gap),
             build.add(self.log_step, other.log_step),
             build.add(self.row_log, other.row_log),
@@ -65,7 +67,7 @@ def factorise(shape: Pairwise) -> Recurrent | None:
     column = shape.sweeps[0].column
     masks = [find_mask(shape, [sweep], read_inputs=False) for sweep in shape.sweeps]
     band = masks[0].band
-    if any(sweep.column is not column for sweep in shape.sweeps):
+    if any(sweep.column is not column or sweep.keeps_nan for sweep in shape.sweeps):
         return None
     if any(mask.band != band or mask.guards for mask in masks) or max(-band.low, band.high) < math.inf:
         return None
@@ -112,13 +114,31 @@ class _Terms:
 
     def of(self, sweep: Sweep, weight: Expr) -> list[Term]:
         terms = self._expand(weight) if sweep.op == "sum" else [self._exponential(weight)]
+        terms = [term if term.row_live is term.column_live is build.TRUE else self._apart(term) for term in terms]
         for term in terms:
-            known_early = (term.column, term.column_live, term.column_log, term.gap, sweep.value or build.ONE)
+            known_early = (
+                term.column,
+                term.column_live,
+                term.column_log,
+                term.gap,
+                term.ratio,
+                sweep.value or build.ONE,
+            )
             if any(expr.names() for expr in (*known_early, term.dot or build.ONE, *(term.power or ()))):
                 raise NotFactorisable  # the state would need a row's result
-            if term.power and {term.gap, term.log_step, term.column_log} != {build.ZERO}:
+            is_product = term.power is not None or term.ratio is not build.ONE
+            if is_product and {term.gap, term.log_step, term.column_log} != {build.ZERO}:
                 raise NotFactorisable  # one could hide the other's underflow
         return terms
+
+    def _apart(self, term: Term) -> Term:
+        """f(i) - f(j) as two exponents. A gap is measured through any position, and f may be junk at a masked one."""
+        parts = rewrite.terms(term.gap)
+        rows, columns = ([part for part in parts if index not in part.free] for index in (self.column, self.row))
+        gap = rewrite.total(part for part in parts if part not in rows + columns)
+        if any(self.column in load.free for load in gap.loads()) or term.ratio is not build.ONE:
+            raise NotFactorisable
+        return replace(term, gap=gap).times(Term(row_log=rewrite.total(rows), column_log=rewrite.total(columns)))
 
     def _expand(self, expr: Expr) -> list[Term]:
         row, column = self.row, self.column
@@ -131,6 +151,8 @@ class _Terms:
                 return [Term(column=expr)]
             case Op("mul", (left, right)):
                 return self._few([a.times(b) for a in self._expand(left) for b in self._expand(right)])
+            case Op("div", (left, right)) if self.ordered and self._are_ends(left, right):
+                return [Term(ratio=expr)]
             case Op("div", (left, right)) if not {row, column} <= right.free:
                 (divisor,) = self._expand(build.div(build.ONE, right))
                 return [term.times(divisor) for term in self._expand(left)]
@@ -144,6 +166,11 @@ class _Terms:
             case Reduce("sum") if dot_sides(rewrite.opened(expr)[1], row, column):
                 return [Term(dot=expr)]
         raise NotFactorisable
+
+    def _are_ends(self, first: Expr, second: Expr) -> bool:
+        """Whether they are one function, of the row and of the column in either order."""
+        pairs = ((a, b) for a, b in ((first, second), (second, first)) if self.column not in a.free)
+        return any(rewrite.substitute(a, {self.row: self.column}) is b for a, b in pairs)
 
     @staticmethod
     def _few(terms: list[Term]) -> list[Term]:
@@ -199,7 +226,6 @@ class _Terms:
                 offset = found[1]
                 gap = build.mul(rate, build.cast(integers.shifted(steps, -offset), "float"))
                 return Term(gap=gap, row_log=build.scale(offset, rate))
-            case [Op("sub", (a, b))] if self.ordered and a.free & {row, column} != b.free & {row, column}:
-                if rewrite.substitute(a, {row: column}) is b or rewrite.substitute(b, {row: column}) is a:
-                    return Term(gap=part)
+            case [Op("sub", (a, b))] if self.ordered and self._are_ends(a, b):
+                return Term(gap=part)
         raise NotFactorisable

@@ -109,6 +109,12 @@ class Frame:
         total = tiles.reduce("sum", tiles("mul", left, right), axis)
         return tiles("add", onto, total) if onto else total
 
+    def largest(self, value: Value, axis: Axis) -> Value:
+        """The maximum along the axis, or NaN if there is one. Triton's own drops it."""
+        tiles = self.tiles
+        nan_or_zero = tiles.reduce("sum", tiles("where", tiles("eq", value, value), 0.0, value), axis)
+        return tiles("add", tiles.reduce("max", value, axis), nan_or_zero)
+
     def store(self, output: Output, only_if: Value | None = None) -> None:
         value = self.tiles.cast(self(output.value), _stored_type(output.target))
         pointer, mask = self._address(output.target)
@@ -229,7 +235,8 @@ class Frame:
         if len(tiled) < 2:
             index, frame = self.with_features(fold.index.extent)
             body = frame.padded(rewrite.opened(fold, index)[1], index, IDENTITY[fold.op])
-            return self.tiles.reduce(fold.op, body, frame.axis(index))
+            axis = frame.axis(index)
+            return self.tiles.reduce("sum", body, axis) if fold.op == "sum" else self.largest(body, axis)
         if fold.op == "sum" and dot_sides(rewrite.opened(fold)[1], *tiled):
             index, frame = self.with_features(fold.index.extent)
             sides = dot_sides(rewrite.opened(fold, index)[1], *tiled) or ()

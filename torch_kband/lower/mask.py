@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+import torch
+
 from torch_kband.formula import build, integers, rewrite
 from torch_kband.formula.functions import KEEP_ZERO
 from torch_kband.formula.nodes import Const, Expr, Index, Op
@@ -11,6 +13,8 @@ from torch_kband.lower.pairwise import Pairwise, Sweep, split_shift
 
 # A score filled with FILL or less, or lowered by FAINT or more, has no weight beside one above STARVED.
 FILL, FAINT, STARVED = -9e3, -6e4, -4e3
+# A loaded term may be no fill at all, but a squared norm that the dot product cancels. Only float16 stops at FAINT.
+LOADED_FAINT = -1e8
 
 
 @dataclass(frozen=True)
@@ -143,10 +147,11 @@ class _Support:
 
     def guarded(self, score: Expr, reference: Expr) -> Expr:
         """Where exp(score - reference) can be more than 0."""
-        self._faint = False
+        outer, self._faint = self._faint, False
         live = self._above(score, FILL)
         if self._faint and reference is not build.ZERO:
             self.guards.append(reference)
+        self._faint |= outer
         return live
 
     def _above(self, expr: Expr, limit: float, factor: float = 1.0) -> Expr:
@@ -161,16 +166,20 @@ class _Support:
             case Op("log", (value,)):
                 return self.nonzero(value)
         parts = rewrite.terms(expr)
+        # A row's result may be as large as the fill, and cancel it.
+        limit = -math.inf if any(part.names() for part in parts) else min(limit, FAINT)
         # Loaded terms can cancel, as the two ends of a running sum do, so they are judged together.
         loaded = [part for part in parts if part.reads_data and not part.depth]
         if any(abs(build.constant_factor(part)[0]) > -STARVED for part in loaded):  # as in (mask - 1) * 1e9
             loaded = [part for part in parts if not part.depth]
             parts = [part for part in parts if part.depth]
         others = [part for part in parts if part not in loaded or not self._is_loaded_mask(part)]
-        found = [self._above(part, FAINT, factor) for part in others if part is not expr and not _is_plain(part)]
+        found = [self._above(part, limit, factor) for part in others if part is not expr and not _is_plain(part)]
         if self._is_loaded_mask(bias := rewrite.total(loaded)):
+            if all(load.precision != torch.float16 for load in bias.loads()):
+                limit = min(limit, LOADED_FAINT)
             self._faint = True
-            found.append(build.negate(build.apply("le", bias, Const(FAINT / factor))))
+            found.append(build.negate(build.apply("le", bias, Const(limit / factor))))
         return build.all_of(found)
 
 

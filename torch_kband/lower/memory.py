@@ -1,7 +1,7 @@
 """The state of the chunked lowering.
 
-Decays are measured from the last column taken into the state, and a term with an exponent of its own for each column
-carries that exponent's running maximum. So no exponential is larger than one that eager computes too.
+Decays are measured from the last column taken into the state, and a term with further exponents for rows or columns
+carries the state's largest exponent apart. So no exponential is larger than one that eager computes too.
 """
 
 import math
@@ -23,7 +23,9 @@ class Memory:
     def __init__(self, name: str, level: str, sweep: Sweep, term: Term, row: Index, size: int) -> None:
         self.name, self.sweep, self.term, self.row, self.column, self.size = name, sweep, term, row, sweep.column, size
         # The largest exponent in the state, which is kept out of it.
-        self.level = level if term.column_log is not build.ZERO or sweep.op == "max" else None
+        decays, is_rescaled = {term.gap, term.log_step} != {build.ZERO}, term.row_log is not build.ZERO
+        needed = term.column_log is not build.ZERO or sweep.op == "max" or (decays and is_rescaled)
+        self.level = level if needed else None
         self.before, self.last = Index("before", self.column.extent), Index("last", self.column.extent)
 
     def _features(self, frame: Frame) -> tuple[Frame, Index, Expr, Expr]:
@@ -39,7 +41,7 @@ class Memory:
         tiles, chunk = frame.tiles, frame.places[self.column]
         for index, offset in ((self.before, chunk.offset - 1), (self.last, chunk.offset + self.size - 1)):
             place = Place(chunk.start, offset=offset)
-            if any(self.column in load.free for load in self.term.gap.loads()):
+            if any(self.column in load.free for load in (*self.term.gap.loads(), *self.term.ratio.loads())):
                 position = tiles("maximum", frame.at(index, place)(index), 0)
                 final = tiles("sub", frame.writer.length(self.column), 1)
                 place = Place(named(tiles("minimum", position, final), index.name))
@@ -68,8 +70,15 @@ class Memory:
         gap = rewrite.substitute(self.term.gap, {self.row: later, self.column: earlier})
         return build.add(gap, self._steps(later, earlier))
 
-    def _power(self, steps: Expr) -> Expr:
-        return build.apply("pow", self.term.power[0], build.cast(steps, "float")) if self.term.power else build.ONE
+    def _product(self, later: Index, earlier: Index) -> Expr:
+        """The part of the decay that is no exponential."""
+        ends: dict[Index, Expr] = {self.row: later, self.column: earlier}
+        ratio = rewrite.substitute(self.term.ratio, ends)
+        if not self.term.power:
+            return ratio
+        base, steps = self.term.power  # the constant in the steps belongs to the row
+        steps = rewrite.substitute(steps, ends) if later is self.row else build.sub(later, earlier)
+        return build.mul(ratio, build.apply("pow", base, build.cast(steps, "float")))
 
     def empty(self, frame: Frame) -> State:
         state = {self.level: frame.tiles.value(-math.inf)} if self.level else {}
@@ -95,8 +104,9 @@ class Memory:
             frame, feature, left, right = self._features(frame)
             operands = frame.arithmetic.operands(left, right, self.sweep.value or right, unbounded=True)
             value = frame.contract(frame.padded(left, feature, 0.0), value, frame.axis(feature), operands)
-        steps = rewrite.substitute(term.power[1], {self.column: self.before}) if term.power else build.ZERO
-        value = tiles("mul", value, frame(build.mul(term.row, build.exp(exponent), self._power(steps))))
+        value = tiles(
+            "mul", value, frame(build.mul(term.row, build.exp(exponent), self._product(self.row, self.before)))
+        )
         return value if term.row_live is build.TRUE else tiles("where", frame(term.row_live), value, 0.0)
 
     def updated(self, frame: Frame, state: State) -> State:
@@ -117,9 +127,9 @@ class Memory:
         def live(expr: Expr) -> Expr:
             return build.where(term.column_live, expr, build.ZERO)
 
-        faded = build.mul(build.exp(fade), self._power(build.sub(self.last, self.before)))
+        faded = build.mul(build.exp(fade), self._product(self.last, self.before))
         kept = tiles("mul", state[self.name], frame(faded))
-        scale = build.mul(term.column, build.exp(exponent), self._power(build.sub(self.last, column)))
+        scale = build.mul(term.column, build.exp(exponent), self._product(self.last, column))
         values = frame.padded(live(build.mul(self.sweep.value or build.ONE, scale)), column, 0.0)
         if not term.dot:
             return after | {self.name: tiles("add", kept, tiles.reduce("sum", values, axis))}

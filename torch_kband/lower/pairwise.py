@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeGuard
 
 import torch
@@ -41,6 +41,7 @@ class Sweep:
     # If the weight has the factor exp(rate * (s - peak)), where the peak is the row's maximum of s:
     peak: Named | None = None
     rate: float = 1.0
+    keeps_nan: bool = False  # for a maximum. A peak need not: the sum that goes with it turns NaN anyway
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,12 @@ class _Reader:
         reads |= {s.result: build.mul(s.weight, s.value or build.ONE) for s in self.sweeps.values()}
         for name in reversed(self.levels):
             needed.update(reads[name].names() if name in needed else ())
-        sweeps = tuple(sweep for sweep in self.sweeps.values() if sweep.result in needed)
+        peaks = {sweep.peak for sweep in self.sweeps.values()}
+        sweeps = tuple(
+            replace(sweep, keeps_nan=sweep.op == "max" and sweep.result not in peaks)
+            for sweep in self.sweeps.values()
+            if sweep.result in needed
+        )
         if not any({self.row, sweep.column} <= sweep.weight.free for sweep in sweeps):
             raise Unsupported("the sums do not pair rows with columns")
         if len(sweeps) > MAX_SWEEPS:
@@ -162,7 +168,9 @@ class _Reader:
             return self._sweep(fold)
         if column and (running := prefixes.as_running_sum(fold, column)) is not fold:
             return visit(running)
-        if self.row not in fold.free and (fold.depth > 1 or fold.index.extent > MAX_FEATURES):
+        index, body = rewrite.opened(fold)
+        is_pairwise = column is not None and axes.meet_in_a_dot(body, column, index)
+        if self.row not in fold.free and (is_pairwise or index.extent > MAX_FEATURES):
             return self._stage(fold, self._in_order(fold.free))  # a result for each column
         return rewrite.refolded(fold, visit)
 
@@ -193,8 +201,8 @@ class _Reader:
             self.running[key] = Running(result, *key)
         return self.running[key].result
 
-    def _level(self, *exprs: Expr | None, but: Named | None = None) -> int:
-        return max((self.levels[name] for expr in exprs if expr for name in expr.names() if name is not but), default=0)
+    def _level(self, *exprs: Expr) -> int:
+        return max((self.levels[name] for expr in exprs for name in expr.names()), default=0)
 
     def _name(self, stem: str, indices: Iterable[Index], level: int) -> Named:
         count = sum(name.name.rstrip("0123456789") == stem for name in self.levels)
@@ -202,52 +210,59 @@ class _Reader:
         self.levels[name] = level
         return name
 
-    def _add(self, op: str, j: Index, weight: Expr, value: Expr | None, peak: Named | None, rate: float) -> Named:
+    def _add(self, op: str, column: Index, weight: Expr, value: Expr | None, level: int) -> Sweep:
         if self.channel in weight.free or (value and self.row in value.free):
             raise _NotAChannel
-        key = (op, j, weight, value)
+        key = (op, column, weight, value)
         if key not in self.sweeps:
-            level = max(self._level(weight, value, but=peak), self.levels[peak] - 1 if peak else 0)
             stem = "peak" if op == "max" else "result" if value else "total"
-            result = self._name(stem, (weight.free | (value or weight).free) - {j}, level + 1)
-            self.sweeps[key] = Sweep(result, *key, level, peak, rate)
-        return self.sweeps[key].result
+            result = self._name(stem, (weight.free | (value or weight).free) - {column}, level + 1)
+            self.sweeps[key] = Sweep(result, *key, level)
+        return self.sweeps[key]
 
     def _sweep(self, fold: Reduce) -> Expr:
         extent = fold.index.extent
         column = self.columns.setdefault(extent, Index(f"j{len(self.columns) or ''}", extent))
         body = self._visit(rewrite.opened(fold, column)[1], column)
         if fold.op == "max":
-            return self._add("max", column, body, None, None, 1.0)
+            return self._add("max", column, body, None, self._level(body)).result
         conditions, parts = self._factors(body, column)
         outside = [part for part in parts if column not in part.free]
         values = [part for part in parts if part not in outside and self.channel in part.free]
         weights = [part for part in parts if part not in outside and part not in values]
-        live = build.all_of(conditions)
-        peak, rate = None, 1.0
-        for number, part in enumerate(weights):
-            score, shift = split_shift(part.args[0], column) if _is_exp(part) else (part, build.ZERO)
-            if shift is not build.ZERO:
-                # exp(s - x) = exp(s - max s) * exp(max s - x), and the first factor can be summed as max s grows.
-                rate, score = rewrite.positive_scale(build.where(live, score, build.MINUS_INFINITY))
-                peak = self._add("max", column, score, None, None, 1.0)
-                weights[number] = build.exp(build.scale(rate, build.sub(score, finite_or_zero(peak))))
-                if shift is not build.scale(rate, peak):
-                    outside.append(build.exp(build.sub(build.scale(rate, peak), shift)))
-                live = live if len(weights) > 1 else build.TRUE
-                break
-        weight = build.where(live, rewrite.product(weights), build.ZERO)
-        total = self._add("sum", column, weight, rewrite.product(values) if values else None, peak, rate)
-        result = rewrite.product([total, *outside])
-        if conditions and not all(isinstance(part, Const) for part in outside):
+        total, factor = self._sum(column, build.all_of(conditions), weights, values)
+        result = rewrite.product([total, *outside, factor])
+        if conditions and not all(isinstance(part, Const) for part in (*outside, factor)):
             # The factors that moved out may be NaN in a row that the mask empties, where they were never used.
             return build.where(build.apply("eq", total, build.ZERO), build.ZERO, result)
         return result
 
+    def _sum(self, column: Index, live: Expr, weights: list[Expr], values: list[Expr]) -> tuple[Named, Expr]:
+        """A sweep's result, and the factor that makes it the sum of the live products."""
+        value = rewrite.product(values) if values else None
+        for number, part in enumerate(weights):
+            score, shift = split_shift(part.args[0], column) if _is_exp(part) else (part, build.ZERO)
+            if shift is build.ZERO:
+                continue
+            # exp(s - x) = exp(s - max s) * exp(max s - x), and the first factor can be summed as max s grows.
+            rate, score = rewrite.positive_scale(build.where(live, score, build.MINUS_INFINITY))
+            peak = self._add("max", column, score, None, self._level(score))
+            others = [*weights[:number], *weights[number + 1 :]]
+            weight = build.exp(build.scale(rate, build.sub(score, finite_or_zero(peak.result))))
+            if others:
+                weight = build.where(live, rewrite.product([weight, *others]), build.ZERO)
+            # Any other use of the maximum needs its final value, and so a later pass.
+            sweep = self._add("sum", column, weight, value, max(peak.level, self._level(*others, *values)))
+            self.sweeps["sum", column, weight, value] = replace(sweep, peak=peak.result, rate=rate)
+            largest = build.scale(rate, peak.result)
+            return sweep.result, build.ONE if shift is largest else build.exp(build.sub(largest, shift))
+        weight = build.where(live, rewrite.product(weights), build.ZERO)
+        return self._add("sum", column, weight, value, self._level(weight, *values)).result, build.ONE
+
     def _factors(self, expr: Expr, column: Index) -> tuple[list[Expr], list[Expr]]:
         """Conditions and factors, with expr = where(all conditions, product of factors, 0)."""
         conditions, parts = [], []
-        for part in rewrite.factors(expr, lambda part: column in part.free):
+        for part in rewrite.factors_along(expr, column):
             match part:
                 case Op("where", (condition, then, build.ZERO)) if {self.row, column} <= part.free:
                     inner_conditions, inner_parts = self._factors(then, column)

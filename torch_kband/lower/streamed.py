@@ -77,14 +77,15 @@ def channel_blocks(shape: Pairwise, values: int) -> list[tuple[Index, int]]:
     return [(shape.channel, values)] if shape.channel and shape.channel.extent > values else []
 
 
-def accumulate(frame: Frame, sweep: Sweep, weight: Expr, onto: Value | None) -> Value:
+def accumulate(frame: Frame, sweep: Sweep, weight: Expr, onto: Value) -> Value:
     """`onto`, combined with the sweep's terms in the frame's tile of columns."""
     tiles, column, axis = frame.tiles, sweep.column, frame.axis(sweep.column)
     weights = frame.padded(weight, column, IDENTITY[sweep.op], also=sweep.weight.free)
     named(weights, "scores" if sweep.op == "max" else "weights")
+    if sweep.keeps_nan:
+        return tiles("maximum_or_nan", onto, frame.largest(weights, axis))
     if sweep.value is None:
-        total = tiles.reduce(sweep.op, weights, axis)
-        return tiles("add" if sweep.op == "sum" else "maximum", onto, total) if onto else total
+        return tiles("add" if sweep.op == "sum" else "maximum", onto, tiles.reduce(sweep.op, weights, axis))
     at_most_one = sweep.peak is not None and isinstance(sweep.weight, Op) and sweep.weight.name == "exp"
     operands = frame.arithmetic.operands(sweep.value, unbounded=not at_most_one)
     return frame.contract(weights, frame.padded(sweep.value, column, 0.0), axis, operands, onto)
