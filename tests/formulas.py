@@ -217,7 +217,7 @@ def sink_tokens(q, k, v, sink_k, sink_v):
 
 @formula("streamed")
 def squared_relu(q, k, v):
-    return torch.tril(F.relu(_scores(q, k)).square()) / q.shape[2] @ v
+    return torch.tril(F.relu(_scores(q, k)).pow_(2)) / q.shape[2] @ v
 
 
 @formula("streamed")

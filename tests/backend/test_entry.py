@@ -211,6 +211,37 @@ def test_ranks_that_start_together_search_once(tmp_path):
     assert all(answer[3] == "True" for answer in answers)
 
 
+@pytest.mark.slow
+def test_a_daemon_process_compiles_code_that_has_no_file():
+    """Daemons may not use multiprocessing, and a notebook's cells are not on disk."""
+    program = f"""if True:
+        import multiprocessing, sys
+        process = multiprocessing.get_context("fork").Process(target=exec, args=({textwrap.dedent(SCRIPT)!r}, {{}}))
+        process.daemon = True
+        process.start()
+        process.join()
+    """
+    environment = os.environ | {"KBAND_INTERPRET": "1", "KBAND_FALLBACK": "eager"}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert done.stdout.split() == ["True", "True", "False", "True"], done.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="takes the whole card")
+def test_on_a_nearly_full_gpu_the_model_still_runs(on_gpu, monkeypatch):
+    monkeypatch.delenv("KBAND_STRICT")
+    inputs = workloads.make_inputs(causal_linear, 1, 4, 1024, 64)
+    truth = truth_of(causal_linear, inputs)
+    causal_linear(*inputs)  # cuBLAS takes its workspace now
+    filler = torch.empty(torch.cuda.mem_get_info()[0] - 2**28, dtype=torch.uint8, device="cuda")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", KbandWarning)
+        result = compiled(causal_linear)(*inputs)
+    del filler
+    torch.cuda.empty_cache()
+    assert_matches(result, truth, torch.bfloat16)
+
+
 @pytest.mark.gpu
 def test_streams_graphs_and_late_values_on_a_gpu(on_gpu):
     inputs = workloads.make_inputs(forgetting, 2, 8, 1500, 64)

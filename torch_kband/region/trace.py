@@ -31,6 +31,18 @@ class Trace:
     random: bool
 
 
+def _pure_overload(name: str, in_place: Any) -> str | None:
+    """The overload with the same parameters. Its name can differ: the twin of pow_.Scalar is pow.Tensor_Scalar."""
+
+    def parameters(schema: Any) -> list[tuple[str, str]]:
+        return [(argument.name, str(argument.type)) for argument in schema.arguments]
+
+    packet = getattr(torch.ops.aten, name, None)
+    schemas = {overload: getattr(packet, overload)._schema for overload in packet.overloads()} if packet else {}
+    pure = (overload for overload, schema in schemas.items() if not schema.is_mutable)
+    return next((overload for overload in pure if parameters(schemas[overload]) == parameters(in_place)), None)
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
         super().__init__()
@@ -58,8 +70,8 @@ class _Recorder(TorchDispatchMode):
         targets = [named.get(arg.name) for arg in schema.arguments if arg.alias_info and arg.alias_info.is_write]
         if targets:
             name = name.replace("__i", "__", 1) if name.startswith("__") else name.removesuffix("_")
-            twin = getattr(getattr(torch.ops.aten, name, None), overload, None)
-            self.faithful &= twin is not None and twin is not func and torch.Tag.inplace_view not in func.tags
+            overload = _pure_overload(name, schema) or ""
+            self.faithful &= bool(overload) and torch.Tag.inplace_view not in func.tags
         if "running_mean" in named and named.get("training"):  # batch norm's schemas do not admit that they write
             targets += [named["running_mean"], named["running_var"]]
             self.faithful = False
