@@ -26,7 +26,9 @@ def _first_calls(options: argparse.Namespace, workload: str) -> dict[str, list[C
             process.wait_for_imports()
         for process, (purpose, backend) in zip(processes, plan):
             process.start(workload, options.size, backend, explain=purpose == "explain")
-            runs.setdefault(purpose, []).append(process.result(options.limit_seconds))
+            run = process.result(options.limit_seconds)
+            runs.setdefault(purpose, []).append(run)
+            print(f"{workload}, {purpose}, {backend}:", run.get("failure") or f"{run['seconds']:.2f} s", flush=True)
     return runs
 
 

@@ -61,6 +61,16 @@ def test_explain_can_be_repeated_and_leaves_room_to_compile(interpreted, monkeyp
     assert kband_calls(compiled(causal_linear), *inputs) == 1
 
 
+@pytest.mark.slow
+def test_a_frame_that_dynamo_restarts_is_reported_once(interpreted, monkeypatch):
+    def attend(q, k, v, temperature):
+        return (q @ k.mT / temperature).softmax(-1) @ v
+
+    monkeypatch.setenv("KBAND_FALLBACK", "inductor")
+    temperature = torch.tensor(5.0, dtype=torch.float64)
+    assert statuses(attend, *small(causal_linear), temperature) == [("replaced", "streamed")]
+
+
 def test_user_text_stays_text(interpreted, tmp_path):
     path = tmp_path / "my [bold]model.py"
     path.write_bytes(b'def attend(q, k, v):\r\n    return (q @ k.mT).tril() @ v  # [/red] """ \\ \xc3\xa9\r\n')
@@ -163,6 +173,7 @@ def test_every_stage_is_dumped(interpreted, tmp_path):
     assert "aten.cumsum" in files["1-region.py"] and "exp(" in files["2-formula.txt"]
     assert "max over j" in files["3-sweeps.txt"] and "tl.dot" in files["4-kernel.py"]
     assert len(json.loads(files["5-plan.json"])["launches"]) == 2
+    assert [trial["fault"] for trial in json.loads(files["search.json"])["trials"]] == [None]
     assert json.loads(files["6-report.json"])["status"] == "replaced"
 
 

@@ -1,6 +1,7 @@
 """Inputs on which attention kernels are known to go wrong."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -39,6 +40,15 @@ def test_strided_inputs(function, device):
 @pytest.mark.parametrize("function", [*GATED, attention.stick_breaking, attention.normalized_linear])
 def test_ragged_lengths_read_nothing_past_the_end(function, time, device):
     assert_kernels_match(function, [followed_by_nan(x) for x in draw(function, device, time=time)])
+
+
+@pytest.mark.parametrize(("rows", "columns", "segments"), [(80, 80, 4), (96, 32, 1), (96, 32, 2), (32, 96, 2)])
+def test_whole_chunks_past_the_last_column_are_not_read(rows, columns, segments, device):
+    def split(space):
+        return [replace(space.starts()[0], rows=16, segments=segments)]
+
+    inputs = [followed_by_nan(torch.randn(1, length, 16, device=device)) for length in (rows, columns, columns)]
+    assert_kernels_match(attention.causal_linear, inputs, split)
 
 
 @pytest.mark.parametrize(("key", "value"), [(8, 8), (48, 60), (100, 48), (256, 256), (60, 100)])

@@ -9,7 +9,7 @@ from torch_kband.kernel.runner import Runner
 from torch_kband.measure.arena import Arena, StrayWrite
 from torch_kband.measure.cases import Cases
 from torch_kband.measure.draws import Draw, Drawer
-from torch_kband.measure.footprint import float64_peak_bytes
+from torch_kband.measure.footprint import peak_bytes
 from torch_kband.measure.protocol import Task
 from torch_kband.measure.roles import Kind, find_roles
 from torch_kband.measure.tolerance import Fault
@@ -135,7 +135,7 @@ def test_integer_results_must_be_equal():
 
 def test_peak_memory_counts_live_tensors_and_not_views():
     region = trace_region(lambda x: x.T.exp().T.sin().cos(), [torch.zeros(10, 10)])
-    assert float64_peak_bytes(region) == 2 * 100 * 8
+    assert peak_bytes(region, torch.float64) == 2 * 100 * 8
 
 
 @pytest.mark.parametrize("which", ["inputs", "outputs"])

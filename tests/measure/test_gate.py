@@ -183,3 +183,15 @@ def test_the_race_is_against_inductor():
         verdict = gate.verdict(chunked.kernel())
     assert (verdict.fault, verdict.baseline) == (None, "inductor")
     assert verdict.wins
+
+
+def test_running_out_of_memory_is_not_the_kernels_fault():
+    starved = """import sys, triton
+if "torch_kband.measure.examiner" in sys.modules:
+    import torch
+    def no_memory(_):
+        raise torch.OutOfMemoryError
+    sys.modules["torch_kband.measure.arena"].Arena.check_bounds = no_memory
+"""
+    with open_gate(chunked.task(chunked.inputs(32))) as gate, pytest.raises(GateError, match="out of memory"):
+        trial(gate, chunked.kernel("import triton\n", starved))

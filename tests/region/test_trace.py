@@ -1,10 +1,14 @@
 import logging
 import pickle
+import gc
+import weakref
+from contextlib import suppress
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from torch_kband.region import run as running
 from torch_kband.region.graph import TensorSpec, chained
 from torch_kband.region.resize import resized
 from torch_kband.region.run import as_module, run
@@ -114,3 +118,22 @@ def test_a_length_that_does_not_fit_is_refused_silently(caplog, monkeypatch):
     region = trace_region(lambda x, y: x + y.repeat(2), [torch.randn(8), torch.randn(4)])
     assert resized(region, {4: 7, 8: 9}, CPU) is None
     assert not caplog.records
+
+
+def test_a_run_that_is_out_of_memory_frees_its_temporaries_at_once(monkeypatch):
+    held = []
+
+    def no_memory(doubled, _):
+        held.append(weakref.ref(doubled))
+        raise torch.OutOfMemoryError
+
+    x = torch.randn(4, 4)
+    region, usual = trace_region(lambda x: (x * 2) @ x, [x]), running.step_operator
+    monkeypatch.setattr(running, "step_operator", lambda step: no_memory if step.name == "mm" else usual(step))
+    gc.disable()
+    try:
+        with suppress(torch.OutOfMemoryError):
+            running.run(region, [x])
+        assert held[0]() is None
+    finally:
+        gc.enable()

@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -14,6 +15,9 @@ from torch_kband.lift.lifter import lift
 from torch_kband.lower.pairwise import recognise
 from torch_kband.region.graph import Region
 from torch_kband.region.run import as_module
+
+if TYPE_CHECKING:
+    from torch_kband.search.run import Outcome
 
 
 def dump(root: Path, region: Region, device: torch.device, kernel: Kernel | None, report: RegionReport) -> None:
@@ -31,6 +35,18 @@ def dump(root: Path, region: Region, device: torch.device, kernel: Kernel | None
     if kernel and report.source:
         plan = {name: part for name, part in kernel.to_dict().items() if name != "source"}
         files |= {"4-kernel.py": report.source, "5-plan.json": json.dumps(plan, indent=2)}
+    _write(root, region, files)
+
+
+def dump_search(root: Path, region: Region, outcome: "Outcome") -> None:
+    trials = [
+        {"schedule": asdict(attempt.schedule), "strategy": attempt.candidate.strategy, **asdict(attempt.trial)}
+        for attempt in outcome.history
+    ]
+    _write(root, region, {"search.json": json.dumps({"trials": trials, "faults": outcome.faults}, indent=2)})
+
+
+def _write(root: Path, region: Region, files: dict[str, str]) -> None:
     folder = root / region.key[:16]
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():

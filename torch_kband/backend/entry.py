@@ -31,9 +31,11 @@ def _compile(
     settings, others = read_settings(mode, options)
     job = Job(module, arguments, settings, inductor_options(mode, others))
     on_gpu = any(dynamo.is_tensor(node) and dynamo.example(node).is_cuda for node in module.graph.nodes)
-    if on_gpu or settings.interpret or report is not None:
-        (report or Report()).regions.extend(replace_regions(job))
-    return module.forward if settings.fallback == "eager" else compile_rest(module, arguments, job.inductor_options)
+    regions = replace_regions(job) if on_gpu or settings.interpret or report is not None else []
+    rest = module.forward if settings.fallback == "eager" else compile_rest(module, arguments, job.inductor_options)
+    if report is not None:  # only now, because Inductor can make Dynamo start the frame again
+        report.regions += regions
+    return rest
 
 
 def explain_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Report:

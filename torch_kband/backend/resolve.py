@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 
+from torch_kband.backend.dump import dump_search
 from torch_kband.backend.report import Cause, Kept
 from torch_kband.cache.entry import Entry, Loss
 from torch_kband.cache.fingerprint import fingerprint
@@ -106,6 +108,9 @@ def _search(request: Request, space: DerivedSpace) -> Entry:
             label=request.label,
             thorough=settings.thorough,
         )
+    if settings.dump_dir:
+        with suppress(OSError):  # the rest of the dump meets the same error, and reports it
+            dump_search(settings.dump_dir, request.region, outcome)
     verdict, schedule, loss = outcome.verdict or Verdict(), outcome.schedule, None
     if outcome.slower:
         times = f"{verdict.milliseconds:.3g} ms against {verdict.baseline_milliseconds:.3g} ms"

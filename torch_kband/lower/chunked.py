@@ -23,7 +23,8 @@ def write(draft: KernelDraft, form: Recurrent, schedule: Schedule) -> None:
     first, stop = tiles.value(0), writer.length(shape.row)
     if segment in numbers:  # a later segment catches up by itself, which costs a fraction of the full step
         span = tiles("mul", writer.blocks(shape.row, size * segment.extent), size)
-        first = named(tiles("mul", numbers[segment], span), "first")
+        end = tiles("mul", writer.blocks(shape.row, size), size)
+        first = named(tiles("minimum", tiles("mul", numbers[segment], span), end), "first")
         stop = named(tiles("minimum", tiles("add", first, span), stop), "stop")
     state, chunks = walk.empty(), cdiv(shape.row.extent, size * segment.extent)
     if form.lag is None:
@@ -82,7 +83,8 @@ class _Walk:
 
     def _at_columns(self, start: Value) -> Frame:
         tiles, writer, column, axis = self.tiles, self.frame.writer, self.form.column, Axis(COLUMN, "c", self.size)
-        if not self.shift:
+        # The walk follows the rows, so with fewer columns whole chunks lie past their end.
+        if not self.shift and (self.form.lag is None or self.form.shape.row.extent <= column.extent):
             return self.frame.at(column, block_of(writer, column, axis, start))
         positions = named(tiles("sub", tiles("add", start, tiles.lanes(axis)), self.shift), "j")
         valid = tiles("and", tiles("ge", positions, 0), tiles("lt", positions, writer.length(column)))

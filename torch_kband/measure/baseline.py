@@ -17,7 +17,7 @@ from torch_kband.measure import timing
 from torch_kband.measure.draws import Draw, Drawer
 from torch_kband.measure.protocol import GateError
 from torch_kband.measure.reference import tf32
-from torch_kband.measure.session import Session
+from torch_kband.measure.session import Session, release_memory
 from torch_kband.region.run import as_module
 
 _open: weakref.WeakValueDictionary[str, Session] = weakref.WeakValueDictionary()
@@ -49,14 +49,15 @@ class Baseline(Session):
             module = as_module(task.region, task.device)
             compiled: Any = torch._inductor.compile(module, [*inputs], dict(task.inductor_options))
             self.call = partial(compiled, *inputs)
-            # The error is dropped inside the turn, so that its frames' memory is free again before the examiner's.
-            with self.device_turn(), suppress(torch.OutOfMemoryError):
-                # The first call tunes. With CUDA graphs, the second records and the third replays.
-                for _ in range(3):
-                    self.call()
-                if self.on_gpu:
-                    torch.cuda.synchronize()
-                return
+            with self.device_turn():
+                with suppress(torch.OutOfMemoryError):
+                    # The first call tunes. With CUDA graphs, the second records and the third replays.
+                    for _ in range(3):
+                        self.call()
+                    if self.on_gpu:
+                        torch.cuda.synchronize()
+                    return
+                release_memory()  # what the error's frames held, before the examiner's turn
         raise GateError("Inductor's code does not fit in memory")
 
     def race(self) -> dict[str, Any]:

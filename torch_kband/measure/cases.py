@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from torch_kband.measure.draws import FALLBACKS, Draw, Drawer
-from torch_kband.measure.footprint import available_bytes, float64_peak_bytes, stored_bytes
+from torch_kband.measure.footprint import available_bytes, peak_bytes, stored_bytes
 from torch_kband.measure.protocol import GateError, Task
 from torch_kband.measure.reference import Reference, sampled_reference, whole_reference
 from torch_kband.measure.tolerance import Fault, Unusable
@@ -128,7 +128,7 @@ class Cases:
 
     def _fits(self, region: Region) -> bool:
         limit = available_bytes(self._device) if self._memory_limit is None else self._memory_limit
-        return _PEAK_MARGIN * float64_peak_bytes(region) + _COMPARING_BYTES * _output_elements(region) <= limit
+        return _PEAK_MARGIN * peak_bytes(region, torch.float64) + _COMPARING_BYTES * _output_elements(region) <= limit
 
 
 def _output_elements(region: Region) -> int:

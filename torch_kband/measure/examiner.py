@@ -1,7 +1,7 @@
 """The worker's side of the gate: running one kernel on the cases, and timing it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -14,7 +14,8 @@ from torch_kband.kernel.runner import Runner
 from torch_kband.measure import timing
 from torch_kband.measure.arena import Arena, StrayWrite
 from torch_kband.measure.cases import Case, Cases
-from torch_kband.measure.protocol import Resources
+from torch_kband.measure.footprint import available_bytes, peak_bytes
+from torch_kband.measure.protocol import GateError, Resources
 from torch_kband.measure.reference import tf32
 from torch_kband.measure.session import Session
 from torch_kband.measure.tolerance import Fault
@@ -78,12 +79,12 @@ class Examiner(Session):
 
     def race_eager(self) -> Reply:
         region = self.task.region
-        with self.device_turn(), tf32(region.allow_tf32):
-            try:
+        with self.device_turn(), tf32(region.allow_tf32), suppress(torch.OutOfMemoryError):
+            # A run that cannot end would first take all the memory that the user's process has left.
+            if peak_bytes(region) <= available_bytes(self.task.device):
                 work = partial(run, region, self._cases.quick()[0].inputs)
                 return {"milliseconds": timing.call_milliseconds(work), "baseline": "eager"}
-            except torch.OutOfMemoryError:
-                return {"milliseconds": timing.eager_bound_milliseconds(region), "baseline": "lower bound"}
+        return {"milliseconds": timing.eager_bound_milliseconds(region), "baseline": "lower bound"}
 
     def _check(self, kernel: Kernel, case: Case) -> float:
         with self._running(case.name):
@@ -123,7 +124,10 @@ class Examiner(Session):
             yield
             if self.on_gpu:
                 torch.cuda.synchronize()
-        except (Fault, KernelError, torch.OutOfMemoryError) as error:
+        except torch.OutOfMemoryError:
+            self._blame(False)  # a fault would be cached, and memory may be free next time
+            raise GateError(f"the GPU ran out of memory on {what}") from None
+        except (Fault, KernelError) as error:
             if isinstance(error, StrayWrite):
                 self._cases.forget()
             raise Fault(f"on {what}: {error}") from None

@@ -17,9 +17,10 @@ def stored_bytes(spec: TensorSpec) -> int:
     return min(math.prod(spec.shape), spec.span) * spec.dtype.itemsize
 
 
-def float64_peak_bytes(region: Region) -> int:
-    """The most memory alive at once when every floating tensor is float64."""
-    sizes = [math.prod(s.shape) * (8 if s.dtype.is_floating_point else s.dtype.itemsize) for s in region.specs]
+def peak_bytes(region: Region, widen: torch.dtype | None = None) -> int:
+    """The most memory alive at once in `run(region, inputs, widen)`."""
+    dtypes = [widen if widen and spec.dtype.is_floating_point else spec.dtype for spec in region.specs]
+    sizes = [math.prod(spec.shape) * dtype.itemsize for spec, dtype in zip(region.specs, dtypes)]
     owners = list(range(len(region.inputs)))
     births = [0] * len(owners)
     for position, step in enumerate(region.steps):

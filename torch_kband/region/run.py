@@ -22,13 +22,12 @@ def call_arguments(
             return device
         if isinstance(value, TorchName):
             return getattr(torch, value.name)
-        if isinstance(value, tuple):
-            return [decode(item) for item in value]
         if widen and isinstance(value, torch.dtype) and value.is_floating_point and value.itemsize > 1:
             return widen
         return value
 
-    named = {name: decode(value) for name, value in step.arguments}
+    # `decode` does not call itself: that would make a reference cycle, which keeps every tensor of a run alive.
+    named = {name: list(map(decode, x)) if isinstance(x, tuple) else decode(x) for name, x in step.arguments}
     if widen and "half_to_float" in named:
         named["half_to_float"] = False
     positional = [named.pop(argument.name) for argument in step.operator._schema.arguments if not argument.kwarg_only]
