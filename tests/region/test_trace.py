@@ -1,6 +1,6 @@
+import gc
 import logging
 import pickle
-import gc
 import weakref
 from contextlib import suppress
 
