@@ -2,12 +2,16 @@
 # Sourced by the other scripts. Moves to the project's root, installs the project with its development tools into a
 # virtual environment unless that is done already, and puts the environment first on PATH.
 #
-#   KBAND_VENV    the environment's folder (default: .venv in the project's root)
+#   KBAND_VENV    the environment's folder (default: .venv in the project's root, or in the user's cache if that has a space)
 #   KBAND_TORCH   a requirement for torch, such as "torch==2.11.*" (default: the newest that installs)
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
 venv="${KBAND_VENV:-.venv}"
+if [[ "$venv" != /* && "$PWD" == *[[:space:]]* ]]; then
+    # Inductor cannot link its CPU code against a torch whose path has a space in it.
+    venv="${XDG_CACHE_HOME:-$HOME/.cache}/torch_kband-venvs/$(cksum <<<"$PWD" | cut -d' ' -f1)/$venv"
+fi
 [[ "$venv" == /* ]] || venv="$PWD/$venv"
 torch_requirement="${KBAND_TORCH:-torch}"
 # The folder is part of the stamp because an editable install points at it.
