@@ -576,13 +576,10 @@ def test_a_changing_number_is_never_baked_in(ungated):
         assert_matches(variant(*inputs, scale), function(*inputs, scale))
 
 
-RECURRENCES = [name for name, function in workloads.ALL.items() if function.__module__.endswith("recurrence")]
-
-
 @pytest.mark.parametrize(
     ("name", "time"),
     [("gated_linear", 12), ("delta_rule", 12)]
-    + [pytest.param(name, 20, marks=pytest.mark.slow) for name in RECURRENCES]
+    + [pytest.param(name, 20, marks=pytest.mark.slow) for name in workloads.RECURRENCE]
     + [pytest.param("gated_delta", 200, marks=pytest.mark.slow)],
 )
 def test_an_unrolled_loop_is_one_kept_region_at_most(name, time, ungated):

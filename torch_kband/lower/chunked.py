@@ -2,8 +2,8 @@
 
 from torch_kband.formula.nodes import Expr, Index
 from torch_kband.lower.factorise import Recurrent
-from torch_kband.lower.frame import COLUMN, ROW, Frame, Place, block_of
-from torch_kband.lower.memory import Memory, State
+from torch_kband.lower.frame import COLUMN, ROW, Frame, Place, State, block_of
+from torch_kband.lower.memory import Memory
 from torch_kband.lower.pairwise import Sweep
 from torch_kband.lower.schedule import Schedule
 from torch_kband.lower.streamed import accumulate, channel_blocks, program_frame, write_stages

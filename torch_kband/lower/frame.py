@@ -16,6 +16,8 @@ from torch_kband.region.graph import dtype_name
 from torch_kband.tile.builder import named
 from torch_kband.tile.program import Axis, Value
 
+State = dict[str, Value]  # what a loop carries, by name
+
 # The order of axes within a tile.
 ROW, COLUMN, FEATURE, CHANNEL = 0, 1, 2, 99
 MAX_FEATURES = 512

@@ -9,12 +9,10 @@ import math
 from torch_kband.formula import build, integers, rewrite
 from torch_kband.formula.nodes import Expr, Index, Named
 from torch_kband.lower.factorise import Term
-from torch_kband.lower.frame import ROW, Frame, Place, dot_sides
+from torch_kband.lower.frame import ROW, Frame, Place, State, dot_sides
 from torch_kband.lower.pairwise import Sweep, finite_or_zero
 from torch_kband.tile.builder import named
 from torch_kband.tile.program import Axis, Value
-
-State = dict[str, Value]
 
 
 class Memory:

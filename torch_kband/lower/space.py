@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from math import prod
 from typing import Any
 
 from torch_kband.formula.nodes import Reduce
@@ -49,9 +48,9 @@ class DerivedSpace:
 
     def __init__(self, region: Region) -> None:
         self.region = region
-        self.formula = lift(region)
-        self.shape = shape = recognise(self.formula)
+        self.shape = shape = recognise(lift(region))
         self.recurrent = factorise(shape)
+        self._narrow = region.precision.itemsize == 2
         self._drafts: dict[Schedule, KernelDraft] = {}
         self._values = tile_size(shape.channel.extent) if shape.channel else 16
         dots = (node for sweep in shape.sweeps for node in sweep.weight.walk() if isinstance(node, Reduce))
@@ -75,7 +74,7 @@ class DerivedSpace:
 
     def _shrunk(self, schedule: Schedule) -> Schedule:
         """Fewer stages and smaller tiles, until they are likely to fit."""
-        itemsize = 2 if self.region.precision.itemsize == 2 else 8  # a float32 operand is kept as two TF32 parts
+        itemsize = 2 if self._narrow else 8  # a float32 operand is kept as two TF32 parts
         width = itemsize * (self._features + schedule.values)
         field = "columns" if schedule.lowering == "streamed" else "rows"
         while getattr(schedule, field) * width * schedule.stages > _COLUMN_BYTES and getattr(schedule, field) > 16:
@@ -92,7 +91,7 @@ class DerivedSpace:
             "warps": (2, 4, 8, 16),
             "stages": (1, 2, 3, 4, 5),
         }
-        if self.region.precision.itemsize > 2:
+        if not self._narrow:
             choices["exact_dots"] = (False, True)
         if lowering == "chunked":
             choices["segments"] = (1, 2, 4, 8, 16, 32)
@@ -100,15 +99,13 @@ class DerivedSpace:
             choices |= {"columns": (16, 32, 64, 128), "heads_first": (False, True), "max_registers": (None, 168, 128)}
             if self._surveyed:
                 choices["survey"] = (False, True)
-            if self.region.precision.itemsize == 2 and any(map(streamed.can_scan_by_dot, self.shape.running)):
+            if self._narrow and any(map(streamed.can_scan_by_dot, self.shape.running)):
                 choices["scan_by_dot"] = (False, True)
         return choices
 
     def _draft(self, schedule: Schedule) -> KernelDraft:
         if schedule not in self._drafts:
-            draft = KernelDraft(
-                Arithmetic(self.region.precision.itemsize == 2, self.region.allow_tf32, schedule.exact_dots)
-            )
+            draft = KernelDraft(Arithmetic(self._narrow, self.region.allow_tf32, schedule.exact_dots))
             if schedule.lowering == "chunked" and self.recurrent:
                 chunked.write(draft, self.recurrent, schedule)
             else:
@@ -121,5 +118,5 @@ class DerivedSpace:
 
     def work(self, schedule: Schedule) -> Work:
         cost, specs = self._draft(schedule).cost, (*self.region.inputs, *self.region.output_specs)
-        memory = sum(min(spec.span, prod(spec.shape)) * spec.dtype.itemsize for spec in specs)
+        memory = sum(spec.stored_bytes for spec in specs)
         return Work(memory, cost.moved_bytes, cost.product_flops, cost.pointwise_flops)

@@ -1,18 +1,14 @@
 """Functions that fill a buffer before the main one runs: running sums, and work that rows would otherwise repeat."""
 
 from torch_kband.formula import rewrite
-from torch_kband.formula.nodes import IDENTITY, Index, Named, Output, Scan
+from torch_kband.formula.nodes import IDENTITY, Named, Output, Scan
 from torch_kband.lower.frame import COLUMN, FEATURE, Frame, Place, block_of, fixed_width
-from torch_kband.lower.writer import KernelDraft, Writer, cdiv, tile_size
+from torch_kband.lower.writer import KernelDraft, Writer, cdiv, stage_indices, tile_size
 from torch_kband.tile.builder import Builder, named
 from torch_kband.tile.program import Axis, Value
 
 SCAN_BLOCK = 2048
 MAP_ELEMENTS = 4096
-
-
-def stage_indices(stage: Output) -> list[Index]:
-    return [index for index in stage.target.indices if isinstance(index, Index)]
 
 
 def advance(tiles: Builder, op: str, within: Value, axis: Axis, reverse: bool, carry: Value) -> tuple[Value, Value]:

@@ -12,7 +12,7 @@ from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.nodes import IDENTITY, Const, Expr, Fold, Index, Load, Op, Reduce, Scan
 from torch_kband.lower import elementary, stages
 from torch_kband.lower.columns import Stretch, Survey, band_stretches, needs_survey, write_survey
-from torch_kband.lower.frame import CHANNEL, COLUMN, ROW, Frame, Place, block_of, dot_sides, fixed_width
+from torch_kband.lower.frame import CHANNEL, COLUMN, ROW, Frame, Place, State, block_of, dot_sides, fixed_width
 from torch_kband.lower.mask import STARVED, Mask, find_mask, where_live
 from torch_kband.lower.pairwise import Pairwise, Running, Sweep, buffered, finite_or_zero, recognise
 from torch_kband.lower.schedule import Schedule
@@ -20,7 +20,6 @@ from torch_kband.lower.writer import KernelDraft, Writer
 from torch_kband.tile.builder import named
 from torch_kband.tile.program import Axis, Value
 
-State = dict[str, Value]
 _TAME = {"add", "sub", "mul", "abs", "maximum", "minimum", "sigmoid", "tanh", "sin", "cos", "erf"}
 
 

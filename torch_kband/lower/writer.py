@@ -23,6 +23,10 @@ def tile_size(extent: int) -> int:
     return max(16, 1 << (extent - 1).bit_length())
 
 
+def stage_indices(stage: Output) -> list[Index]:
+    return [index for index in stage.target.indices if isinstance(index, Index)]
+
+
 @dataclass
 class KernelDraft:
     arithmetic: Arithmetic
@@ -45,8 +49,7 @@ class KernelDraft:
         return size if block == 1 else f"cdiv({size}, {block})"
 
     def add_stage_buffer(self, stage: Output) -> None:
-        indices = (index for index in stage.target.indices if isinstance(index, Index))
-        self.add_buffer(stage.target.tensor, [self.size_text(index) for index in indices])
+        self.add_buffer(stage.target.tensor, [self.size_text(index) for index in stage_indices(stage)])
 
     def add_buffer(self, tensor: Tensor, shape: Sequence[str]) -> None:
         self.buffers.append(Buffer(tensor.name, tuple(shape), dtype_name(tensor.spec.dtype)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from torch_kband.measure.draws import FALLBACKS, Draw, Drawer
-from torch_kband.measure.footprint import available_bytes, peak_bytes, stored_bytes
+from torch_kband.measure.footprint import available_bytes, peak_bytes
 from torch_kband.measure.protocol import GateError, Task
 from torch_kband.measure.reference import Reference, sampled_reference, whole_reference
 from torch_kband.measure.tolerance import Fault, Unusable
@@ -71,7 +71,7 @@ class Cases:
         draws = [Draw.REAL, Draw.SYNTHETIC] if self._full.real is not None else []
         yield from self._new(self._full, draws + self._full.variations(), quick)
         others = [drawer for drawer in self._others if drawer not in self._too_large]
-        longest = max(others, key=lambda drawer: sum(map(stored_bytes, drawer.region.inputs)), default=None)
+        longest = max(others, key=lambda drawer: sum(spec.stored_bytes for spec in drawer.region.inputs), default=None)
         for drawer in others:
             first = self._first_informative(drawer, keep=False)
             if first is not None:
@@ -99,7 +99,7 @@ class Cases:
                 built = self._build(drawer, draw)
             except Unusable as reason:
                 built = str(reason)
-            size = sum(map(stored_bytes, drawer.region.inputs)) + 12 * _output_elements(drawer.region)
+            size = sum(spec.stored_bytes for spec in drawer.region.inputs) + 12 * _output_elements(drawer.region)
             if keep or isinstance(built, str) or size < self._room:
                 self._built[drawer, draw] = built
                 self._room -= 0 if isinstance(built, str) else size

@@ -5,16 +5,12 @@ import os
 
 import torch
 
-from torch_kband.region.graph import Region, Step, TensorSpec
+from torch_kband.region.graph import Region, Step
 from torch_kband.region.run import last_uses
 
 
 def is_view(step: Step) -> bool:
     return step.name == "_unsafe_view" or bool(step.operator.is_view)
-
-
-def stored_bytes(spec: TensorSpec) -> int:
-    return min(math.prod(spec.shape), spec.span) * spec.dtype.itemsize
 
 
 def peak_bytes(region: Region, widen: torch.dtype | None = None) -> int:
@@ -44,8 +40,8 @@ def peak_bytes(region: Region, widen: torch.dtype | None = None) -> int:
 def eager_traffic_bytes(region: Region) -> int:
     """What eager has to read and write, one step at a time."""
     steps = [step for step in region.steps if not is_view(step)]
-    written = sum(stored_bytes(spec) for step in steps for spec in step.results)
-    return written + sum(stored_bytes(region.specs[ref.number]) for step in steps for ref in set(step.refs()))
+    written = sum(spec.stored_bytes for step in steps for spec in step.results)
+    return written + sum(region.specs[ref.number].stored_bytes for step in steps for ref in set(step.refs()))
 
 
 def available_bytes(device: torch.device) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_kband.measure.footprint import eager_traffic_bytes, stored_bytes
+from torch_kband.measure.footprint import eager_traffic_bytes
 from torch_kband.measure.protocol import Resources
 from torch_kband.region.graph import Region
 
@@ -63,7 +63,7 @@ def call_milliseconds(work: Callable[[], Any]) -> float:
 
 def memory_floor_milliseconds(region: Region) -> float:
     """No right kernel is faster. Only outputs count, as masks let it skip inputs, and they may end in L2."""
-    written = sum(map(stored_bytes, region.output_specs))
+    written = sum(spec.stored_bytes for spec in region.output_specs)
     return max(written - _card().L2_cache_size, written / _L2_SPEEDUP) / _bytes_a_millisecond()
 
 

@@ -39,6 +39,11 @@ class TensorSpec:
             return 0
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
 
+    @property
+    def stored_bytes(self) -> int:
+        """Without gaps, and without the repeats of an expanded tensor."""
+        return min(prod(self.shape), self.span) * self.dtype.itemsize
+
     def empty(self, device: torch.device | str) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
