@@ -3,7 +3,8 @@ from pathlib import Path
 
 import torch_kband
 
-LAYERS = ["backend", "search", "cache", "measure", "lower", "lift", "tile", "formula", "kernel", "region", "settings"]
+LAYERS = ["cli", "backend", "search", "cache", "measure", "lower", "lift", "tile", "formula", "kernel", "region"]
+LAYERS += ["settings"]
 
 
 def test_imports_point_down_the_layers():

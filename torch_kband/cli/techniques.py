@@ -1,0 +1,5 @@
+"""`kband techniques`."""
+
+import typer
+
+app = typer.Typer(no_args_is_help=True)

@@ -1,0 +1,1 @@
+"""Talking to a language model: the endpoint, budgets, and exchanges as files."""

@@ -1,0 +1,1 @@
+"""What earlier searches learnt, kept for later ones."""

@@ -1,0 +1,1 @@
+"""What the LLM is taught about a GPU: packs of small, tested examples."""
