@@ -2,13 +2,20 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 BUDGET_SECONDS = 15.0
 THOROUGH_BUDGET_SECONDS = 120.0
+LLM_BUDGET_SECONDS = 300.0
+THOROUGH_LLM_BUDGET_SECONDS = 900.0
+MAX_CONCURRENCY = 64
+
+_SECRET = ("llm_api_key", "llm_base_url")  # a URL can hold credentials
 
 
 def default_cache_dir() -> Path:
@@ -27,6 +34,35 @@ class Settings:
     budget_seconds: float = BUDGET_SECONDS
     dump_dir: Path | None = None
     thorough: bool = False  # set by the max-autotune modes
+    llm_model: str | None = None
+    llm_base_url: str | None = field(default=None, repr=False)
+    llm_api_key: str | None = field(default=None, repr=False)
+    llm_prices: tuple[float, float] | None = None  # dollars per million prompt and reply tokens
+    llm_concurrency: int = 4
+    llm_exchanges: Path | None = None
+    budget_tokens: int = 400_000
+    budget_dollars: float | None = None
+    skills_dir: Path | None = None  # as given; `skills_folder` is the one in use
+    skills: bool = True
+    techniques: bool = True
+    packs: tuple[Path, ...] = ()
+    profiler: bool = True
+    policy: Literal["default", "published"] = "default"
+
+    def __post_init__(self) -> None:
+        if self.budget_dollars is not None and self.llm_prices is None:
+            raise ValueError(
+                "budget_dollars (KBAND_BUDGET_DOLLARS) needs llm_prices (KBAND_LLM_PRICES): "
+                "dollars per million prompt and reply tokens, such as 3,15"
+            )
+
+    @property
+    def uses_llm(self) -> bool:
+        return self.llm_model is not None or self.llm_exchanges is not None
+
+    @property
+    def skills_folder(self) -> Path:
+        return self.skills_dir or self.cache_dir / "skills"
 
 
 def read_settings(mode: str | None = None, options: Mapping[str, Any] | None = None) -> tuple[Settings, dict[str, Any]]:
@@ -44,18 +80,22 @@ def read_settings(mode: str | None = None, options: Mapping[str, Any] | None = N
         if name in _PARSERS:
             if not _is_unset(value):
                 given[name] = (f"option {key!r}", value)
-        elif name != spelling:
+        elif name != spelling or name.startswith("llm_"):  # a misspelt key must not reach Inductor
             raise ValueError(f"kband has no option {key!r}; its options are {', '.join(_PARSERS)}")
         else:
             remaining[key] = value
 
     thorough = _word(mode).startswith("max-autotune")
-    values: dict[str, Any] = {"budget_seconds": THOROUGH_BUDGET_SECONDS if thorough else BUDGET_SECONDS}
+    values: dict[str, Any] = {}
     for name, (source, value) in given.items():
         try:
             values[name] = _PARSERS[name](value)
         except ValueError as allowed:
-            raise ValueError(f"{source} must be {allowed}, not {value!r}") from None
+            shown = "" if name in _SECRET else f", not {value!r}"
+            raise ValueError(f"{source} must be {allowed}{shown}") from None
+    if "llm_model" in values or "llm_exchanges" in values:
+        values.setdefault("budget_seconds", THOROUGH_LLM_BUDGET_SECONDS if thorough else LLM_BUDGET_SECONDS)
+    values.setdefault("budget_seconds", THOROUGH_BUDGET_SECONDS if thorough else BUDGET_SECONDS)
     return Settings(thorough=thorough, **values), remaining
 
 
@@ -75,20 +115,75 @@ def _switch(value: Any) -> bool:
     raise ValueError("on or off (also 1/0, true/false, yes/no)")
 
 
-def _fallback(value: Any) -> str:
-    if _word(value) not in ("inductor", "eager"):
-        raise ValueError("inductor or eager")
-    return _word(value)
+def _one_of(*words: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if _word(value) not in words:
+            raise ValueError(" or ".join(words))
+        return _word(value)
+
+    return parse
+
+
+def _amount(text: str, allowed: str) -> float:
+    try:
+        amount = float(text)
+    except ValueError:
+        amount = math.nan
+    if not 0 <= amount < math.inf:
+        raise ValueError(allowed)
+    return amount
 
 
 def _seconds(value: Any) -> float:
+    return _amount(_word(value), "a finite number of seconds, 0 or more")
+
+
+def _dollars(value: Any) -> float:
+    return _amount(_word(value).removeprefix("$"), "a finite number of dollars, 0 or more")
+
+
+def _count(allowed: str, least: int, most: float) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        text = _word(value)
+        count = _amount(text.replace(",", "") if re.fullmatch(r"\d{1,3}(,\d{3})+", text) else text, allowed)
+        if not (count.is_integer() and least <= count <= most):
+            raise ValueError(allowed)
+        return int(count)
+
+    return parse
+
+
+def _prices(value: Any) -> tuple[float, float]:
+    allowed = "two numbers, the dollars per million prompt and reply tokens, such as 3,15"
+    parts = value if isinstance(value, list | tuple) else str(value).split(",")
+    if len(parts) != 2:
+        raise ValueError(allowed)
+    prompt, reply = (_amount(_word(part).removeprefix("$"), allowed) for part in parts)
+    return prompt, reply
+
+
+def _model(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip().isprintable():
+        raise ValueError("the name of a model")
+    return value.strip()
+
+
+def _key(value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[!-~]+", value.strip()):
+        raise ValueError("one word of ASCII characters")
+    return value.strip()
+
+
+def _url(value: Any) -> str:
+    text = value.strip() if isinstance(value, str) else ""
     try:
-        seconds = float(_word(value))
-    except ValueError:
-        seconds = math.nan
-    if not 0 <= seconds < math.inf:
-        raise ValueError("a finite number of seconds, 0 or more")
-    return seconds
+        url = urlsplit(text)
+        valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:  # its message quotes the URL
+        valid = False
+    if not valid or " " in text or not text.isprintable():
+        raise ValueError("an http:// or https:// address, such as http://localhost:8000/v1")
+    return text
 
 
 def _folder(value: Any) -> Path:
@@ -98,13 +193,36 @@ def _folder(value: Any) -> Path:
     return Path(os.path.expanduser(os.fsdecode(value).strip())).absolute()
 
 
+def _folders(value: Any) -> tuple[Path, ...]:
+    parts = value.split(os.pathsep) if isinstance(value, str) else value
+    try:
+        listed = parts if isinstance(parts, list | tuple) else [parts]
+        return tuple(_folder(part) for part in listed if not _is_unset(part))
+    except ValueError:
+        raise ValueError(f"a list of folders, or their paths with {os.pathsep!r} between them") from None
+
+
 # A parser raises ValueError with what is allowed.
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "cache_dir": _folder,
     "interpret": _switch,
-    "fallback": _fallback,
+    "fallback": _one_of("inductor", "eager"),
     "search": _switch,
     "strict": _switch,
     "budget_seconds": _seconds,
     "dump_dir": _folder,
+    "llm_model": _model,
+    "llm_base_url": _url,
+    "llm_api_key": _key,
+    "llm_prices": _prices,
+    "llm_concurrency": _count(f"a whole number from 1 to {MAX_CONCURRENCY}", 1, MAX_CONCURRENCY),
+    "llm_exchanges": _folder,
+    "budget_tokens": _count("a whole number of tokens, 0 or more", 0, math.inf),
+    "budget_dollars": _dollars,
+    "skills_dir": _folder,
+    "skills": _switch,
+    "techniques": _switch,
+    "packs": _folders,
+    "profiler": _switch,
+    "policy": _one_of("default", "published"),
 }
