@@ -71,12 +71,11 @@ class Runner:
         self._launch(pointers + [x.data_ptr() for x in written])
 
     def _load(self) -> None:
-        from torch_kband.kernel.compiler import Loaded, cuda_target, stream_getter
+        from torch_kband.kernel.compiler import Loaded, memory_sizes, named_target, stream_getter
 
-        target = cuda_target(torch.cuda.get_device_capability(self.device))
-        count = len(self._inputs) + len(self._outputs) + len(self._offsets)
+        target, sizes = named_target(architecture(self.device)), memory_sizes(self.region, self.binding)
         with torch.cuda.device(self.device):
-            self.loaded = [Loaded(call, target, count) for call in self.binding.calls]
+            self.loaded = [Loaded(call, target, sizes) for call in self.binding.calls]
         self._current_stream = stream_getter()
 
     def _input_pointers(self, inputs: Sequence[torch.Tensor]) -> tuple[list[int], list[torch.Tensor]]:
@@ -113,18 +112,26 @@ class Runner:
                 self._launch(pointers)
 
     def _interpret(self, pointers: list[int]) -> None:
+        from torch_kband.kernel.compiler import memory_sizes
         from torch_kband.kernel.emulation import Memory
         from torch_kband.kernel.interpreter import interpret
 
         names = region_tensor_names(self.region) + [buffer.name for buffer in self.binding.buffers]
-        sizes = [spec.span * spec.dtype.itemsize for spec in (*self.region.inputs, *self.region.output_specs)]
-        sizes += [buffer.bytes for buffer in self.binding.buffers]
+        sizes = memory_sizes(self.region, self.binding)
         memories = [
             Memory(name, start, start + size, writable=position >= len(self._inputs))
             for position, (name, start, size) in enumerate(zip(names, pointers, sizes))
         ]
         for call in self.binding.calls:
             interpret(call, memories)
+
+
+def architecture(device: torch.device) -> str:
+    """Such as sm_90 or gfx942. For a device that is no GPU, its type."""
+    if device.type != "cuda":
+        return device.type
+    card = torch.cuda.get_device_properties(device)
+    return card.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
 
 
 def copy_into(target: torch.Tensor, values: torch.Tensor) -> None:

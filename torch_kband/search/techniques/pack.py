@@ -8,23 +8,16 @@ from pathlib import Path
 
 import torch
 
+from torch_kband.kernel.runner import architecture
 from torch_kband.search.techniques.manifest import BUILT_IN, read_packs
 from torch_kband.search.techniques.technique import Pack, PackError, Technique
 
-__all__ = ["Pack", "PackError", "all_packs", "architecture", "lessons", "pack_for"]
+__all__ = ["Pack", "PackError", "all_packs", "lessons", "pack_for"]
 
 LESSON_CHARACTERS = 10_000  # about 3,000 tokens
 EXAMPLES = 3
 _CAVEAT = "the examples assume contiguous tensors and sizes that their tiles divide; a real kernel must not"
 _SHORT_DIFFERENCE = 4  # lines; a change this small says more than the kernel around it
-
-
-def architecture(device: torch.device) -> str:
-    """Such as sm_90 or gfx942. For a device that is no GPU, its type."""
-    if device.type != "cuda":
-        return device.type
-    card = torch.cuda.get_device_properties(device)
-    return card.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
 
 
 def all_packs(folders: Sequence[Path] = ()) -> list[Pack]:

@@ -12,8 +12,8 @@ def step(a, x, out, SCALE: tl.constexpr, D: tl.constexpr):
 def plan(in0, out0):
     n = in0.shape[0]
     d = in0.shape[1]
-    first = empty((n, d, d), bfloat16)
-    second = empty((n, d, d), bfloat16)
+    first = empty((n, d, d), "bfloat16")
+    second = empty((n, d, d), "bfloat16")
     step[n,](in0, in0, first, SCALE=16, D=d, num_warps=1)
     step[n,](in0, first, second, SCALE=1, D=d, num_warps=1)
     step[n,](in0, second, out0, SCALE=1, D=d, num_warps=1)

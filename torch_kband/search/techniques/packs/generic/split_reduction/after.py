@@ -16,6 +16,6 @@ def combine(parts, out, P: tl.constexpr):
 def plan(in0, out0):
     m = in0.shape[0]
     p = in0.shape[1] // 8192
-    parts = empty((m, p), float32)
+    parts = empty((m, p), "float32")
     partial_sums[m * p,](in0, parts, B=8192, num_warps=4)
     combine[m,](parts, out0, P=p, num_warps=1)

@@ -19,6 +19,6 @@ def log_sum(scores, out, N: tl.constexpr):
 def plan(in0, in1, out0):
     m = in0.shape[0]
     n = in1.shape[0]
-    scores = empty((m, n), float32)
+    scores = empty((m, n), "float32")
     score[m // 64, n // 64](in0, in1, scores, N=n, D=in0.shape[1], B=64, num_warps=4)
     log_sum[m,](scores, out0, N=n, num_warps=4)
