@@ -1,0 +1,1 @@
+"""The bandit and its rivals, compared on tables of real GPU timings."""
