@@ -36,7 +36,8 @@ def call_arguments(
 
 def step_operator(step: Step) -> Any:
     # A view that was free for the traced strides may need a copy for others.
-    return torch.ops.aten.reshape.default if step.name in ("view", "_unsafe_view") else step.operator
+    reshapes = step.name in ("view", "_unsafe_view") and step.overload == "default"
+    return torch.ops.aten.reshape.default if reshapes else step.operator
 
 
 def last_uses(region: Region) -> dict[int, int]:
