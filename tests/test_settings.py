@@ -80,3 +80,61 @@ def test_a_bad_variable_is_named(monkeypatch):
     monkeypatch.setenv("KBAND_STRICT", "2")
     with pytest.raises(ValueError, match="KBAND_STRICT must be on or off"):
         read_settings(None, None)
+
+
+def test_llm_variables(monkeypatch, tmp_path):
+    variables = {
+        "LLM_MODEL": " Org/Model-7B\r",
+        "LLM_BASE_URL": "HTTP://me:hunter2@localhost:8000/v1\r",
+        "LLM_API_KEY": " sk-hunter2\r\n",
+        "LLM_PRICES": "$3, 15.5",
+        "LLM_CONCURRENCY": "8",
+        "BUDGET_TOKENS": "100,000",
+        "BUDGET_DOLLARS": "$2",
+        "PACKS": f"~/My Pack{os.pathsep}{os.pathsep}~/b",
+        "POLICY": "Published",
+        "SKILLS": "off",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(f"KBAND_{name}", value)
+    settings = read_settings()[0]
+    assert (settings.llm_model, settings.llm_api_key, settings.llm_prices) == ("Org/Model-7B", "sk-hunter2", (3, 15.5))
+    assert (settings.llm_concurrency, settings.budget_tokens, settings.budget_dollars) == (8, 100_000, 2)
+    assert (settings.packs, settings.policy) == ((tmp_path / "My Pack", tmp_path / "b"), "published")
+    assert not settings.skills and "hunter2" not in repr(settings)
+
+
+def test_llm_options_stay_out_of_inductor(tmp_path):
+    options = {"llm_api_key": "k", "packs": [tmp_path, "~"], "llm_prices": (1, 2), "cache_dir": tmp_path}
+    settings, remaining = read_settings(None, options)
+    assert (remaining, settings.packs, settings.uses_llm) == ({}, (tmp_path, tmp_path), False)
+    assert settings.skills_folder == tmp_path / "skills"
+
+
+@pytest.mark.parametrize("option", ["llm_model", "llm_exchanges"])
+def test_an_llm_gets_more_time(option):
+    assert [read_settings(mode, {option: "x"})[0].budget_seconds for mode in (None, "max-autotune")] == [300, 900]
+    assert read_settings(None, {option: "x", "budget_seconds": 5})[0].budget_seconds == 5
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        *[("llm_api_key", key) for key in ("hunter2 x", "hunter2\nx", "hunter2é", b"hunter2")],
+        *[
+            ("llm_base_url", url)
+            for url in ("hunter2:8000/v1", "http://me:hunter2", "ftp://hunter2", "http://[hunter2")
+        ],
+        ("llm_apikey", "hunter2"),
+        *[("llm_prices", prices) for prices in ("3", "3,15,1", "a,b", "-1,2", (1, "nan"))],
+        *[("llm_concurrency", count) for count in (0, 65, 1.5, True)],
+        *[("budget_tokens", count) for count in (-1, "1,5", "inf")],
+        ("budget_dollars", 5),
+        ("packs", [3]),
+        ("policy", "greedy"),
+    ],
+)
+def test_a_bad_llm_option_is_named_without_its_secret(key, value):
+    with pytest.raises(ValueError, match=key) as error:
+        read_settings(None, {key: value})
+    assert "hunter2" not in str(error.value)

@@ -14,7 +14,8 @@ _TOO_LONG = re.compile(
     r"context.(length|size|window|limit)|too (large|long|big|many tokens)|at most|less than|valid range|exceed"
     r"|maximum|<=|\d > \d"
 )
-_CONTEXT = re.compile(r"context.(?:length|size|window)(?: is| of|:)? (?:only )?\(?(\d{3,9})")
+_CONTEXT = re.compile(r"(?:context.(?:length|size|window)(?: is| of|:)?|\+ \S+ must be <=) (?:only )?\(?(\d{3,9})")
+_BOUND = re.compile(r"(?:at most|<=|>|less than|equal to|limit(?: is| of)?|\[1,) `?(\d{3,9})")
 
 
 @dataclass
@@ -46,8 +47,7 @@ class Dialect:
                 self.context_tokens = int(context[1])
                 smaller = self.limit(prompt_tokens)
             else:
-                named = [int(number) for number in re.findall(r"(?<![\w.-])\d{4,9}(?![\w-])", complaint)]
-                smaller = max((number for number in named if number < limit), default=limit)
+                smaller = int(bound[1]) if (bound := _BOUND.search(complaint)) else limit
             smaller = smaller if smaller < limit else limit // 2
             return smaller if smaller >= MIN_REPLY_TOKENS else None
         # A complaint names the parameter at fault first, and may go on to suggest another.

@@ -46,6 +46,14 @@ def write_text(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
+def write_output(path: Path, text: str) -> None:
+    """To a path that the user named: a link is followed, and a pipe or a device is written to, not replaced."""
+    if path.exists() and not path.is_file():
+        path.write_bytes(text.encode())
+    else:
+        write_text(Path(os.path.realpath(path)), text)
+
+
 def cause(error: Exception) -> str:
     """Why a file could not be read, to follow its name."""
     return f"cannot be read ({error.strerror})" if isinstance(error, OSError) else str(error)

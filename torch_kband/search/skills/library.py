@@ -80,7 +80,7 @@ def write_bundle(path: Path, skills: Sequence[Skill]) -> None:
     if len(skills) > MAX_BUNDLE_SKILLS or len(data.encode()) > MAX_BUNDLE_BYTES:
         raise SkillError(f"one file holds at most {MAX_BUNDLE_SKILLS:,} skills and {MAX_BUNDLE_BYTES >> 20} MiB")
     try:
-        files.write_text(path, data)
+        files.write_output(path, data)
     except OSError as error:
         raise SkillError(f"cannot write {path} ({error.strerror})") from None
 

@@ -1,5 +1,6 @@
 """Skills ranked against a query by BM25."""
 
+import logging
 import re
 from collections.abc import Sequence
 
@@ -21,6 +22,8 @@ def ranked(skills: Sequence[Skill], query: str) -> list[Skill]:
     if terms:
         import bm25s
 
+        # It sets its own logger to DEBUG, which would print in any program that has set up logging.
+        logging.getLogger("bm25s").setLevel(logging.WARNING)
         index = bm25s.BM25()
         index.index(documents, show_progress=False)
         scores = index.get_scores(terms).tolist()
