@@ -33,7 +33,7 @@ from torch_kband.search.llm import endpoint, replies
 from torch_kband.search.llm.address import Address
 from torch_kband.search.llm.messages import Answer, Question, Usage
 from torch_kband.search.llm.model import Model
-from torch_kband.search.llm.transport import Response
+from torch_kband.search.llm.transport import THREAD_NAME, Response
 from torch_kband.settings import Settings
 
 KEY = "sk-made-up/0123456789abcdef"
@@ -373,3 +373,27 @@ def test_a_placeholder_key_does_not_damage_replies():
     with talking(in_turn("x = tl.exp(x)", Status(401, "bad key x or sk-ab****yz")), llm_api_key="x") as (_, model):
         assert (ask(model), ask(model, 1)) == (Answer("x = tl.exp(x)"), None)
         assert "(bad key [hidden] or [hidden])" in model.trouble
+
+
+def test_the_default_endpoint_is_not_asked_without_a_key(monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    with ScriptedServer(in_turn("ok")) as server:
+        for module in ("address", "model"):
+            monkeypatch.setattr(f"torch_kband.search.llm.{module}.OPENAI_URL", server.url)
+        with model_at(None) as model:
+            assert (ask(model), server.requests, model.open) == (None, [], False)
+            assert "KBAND_LLM_API_KEY" in model.trouble
+        monkeypatch.setenv("OPENAI_API_KEY", KEY)
+        with model_at(None) as model:
+            assert (ask(model), server.requests[0].headers["authorization"]) == (Answer("ok"), f"Bearer {KEY}")
+
+
+def test_leaving_ends_the_threads_of_requests_in_flight():
+    with talking(in_turn(Drip())) as (server, model):
+        model.ask(question())
+        server.wait_for_requests(1)
+        threads = [thread for thread in threading.enumerate() if thread.name == THREAD_NAME]
+        model.__exit__(None)
+        for thread in threads:
+            thread.join(timeout=60)
+        assert threads and not any(thread.is_alive() for thread in threads)
