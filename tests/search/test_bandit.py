@@ -11,12 +11,13 @@ from torch_kband.measure.protocol import Resources, Trial
 from torch_kband.search.attempt import Attempt, Candidate
 from torch_kband.search.bandit import DEFAULT, PUBLISHED, Bandit
 from torch_kband.search.clusters import partition
+from torch_kband.search.families import Derived
 from torch_kband.search.roofline import estimate_peaks, signature
 
 
 def timed(milliseconds, registers=64):
     trial = Trial(None, 0.0, milliseconds, Resources(registers, 1024, 128, 0.5))
-    return Attempt(Candidate(Schedule("streamed"), None), trial)
+    return Attempt(Candidate(Derived(None), Schedule("streamed"), None), trial)
 
 
 def bandit_with(pool, policy=DEFAULT, sm=10.0, dram=10.0, l2=10.0):

@@ -13,7 +13,7 @@ from torch_kband.formula.errors import Unsupported
 from torch_kband.kernel.plan import Kernel
 from torch_kband.lower.schedule import Schedule, Work
 from torch_kband.measure.protocol import Resources, Trial, Verdict
-from torch_kband.search import progress, rounds, run
+from torch_kband.search import finalists, progress, rounds, run, signatures
 from torch_kband.search.bandit import DEFAULT, PUBLISHED
 from torch_kband.search.run import search
 
@@ -73,7 +73,7 @@ class World:
             results.append(trial if self.now <= deadline else None)
         return results
 
-    def verdict(self, kernel):
+    def verdict(self, kernel, written=False):
         schedule = self.schedules[kernel]
         self.judged.append(schedule)
         return Verdict(self.verdict_fault(schedule), 1e-3, self.milliseconds(schedule), self.baseline, "inductor")
@@ -86,7 +86,7 @@ class World:
 @pytest.fixture
 def world(monkeypatch):
     world = World()
-    for module in (run, rounds, progress):
+    for module in (run, rounds, progress, signatures):
         monkeypatch.setattr(module, "time", world)
     for name in ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
         monkeypatch.delenv(name, raising=False)
@@ -103,20 +103,20 @@ def test_it_finds_the_best_and_tries_no_kernel_twice(world, seed):
     outcome = world.search(seed=seed)
     assert outcome.kernel == world.build(world.best)
     assert len({attempt.candidate.kernel for attempt in outcome.history}) == len(outcome.history) < 100
-    assert all(getattr(one.schedule, name) in CHOICES[name] for one in outcome.history for name in CHOICES)
+    assert all(getattr(one.setting, name) in CHOICES[name] for one in outcome.history for name in CHOICES)
     assert world.batches[0] == STARTS
     assert max(map(len, world.batches)) == 12
 
 
 @pytest.mark.parametrize("policy", [DEFAULT, PUBLISHED])
 def test_a_seed_fixes_the_search(world, policy):
-    tried = [[one.schedule for one in world.search(25, seed=seed, policy=policy).history] for seed in (1, 1, 2)]
+    tried = [[one.setting for one in world.search(25, seed=seed, policy=policy).history] for seed in (1, 1, 2)]
     assert tried[0] == tried[1] != tried[2]
 
 
 def test_the_first_start_is_measured_whatever_the_budget(world):
     outcome = world.search(0)
-    assert [attempt.schedule for attempt in outcome.history] == [outcome.schedule] == STARTS[:1]
+    assert [attempt.setting for attempt in outcome.history] == [outcome.finalist.setting] == STARTS[:1]
 
 
 def test_an_unreached_start_stands_in_for_a_failed_one(world):
@@ -154,7 +154,7 @@ def test_a_lowering_whose_starts_all_fail_is_shrunk(world, others):
     outcome = world.search()
     assert world.batches[1][0] == Schedule("streamed", rows=32, columns=16, stages=2)
     assert outcome.kernel is not None
-    assert (outcome.schedule.lowering, outcome.faults) == ("streamed", ("out of shared memory",))
+    assert (outcome.finalist.setting.lowering, outcome.faults) == ("streamed", ("out of shared memory",))
 
 
 def test_a_schedule_that_cannot_be_built_is_a_failed_trial(world):
@@ -181,7 +181,7 @@ def test_after_a_fault_other_arithmetic_goes_next(world, budget):
 def test_only_a_few_go_to_the_full_gate(world):
     world.verdict_fault = lambda schedule: "wrong"
     outcome = world.search()
-    assert (outcome.kernel, outcome.slower, len(set(world.judged))) == (None, False, run.MOST_VERDICTS)
+    assert (outcome.kernel, outcome.slower, len(set(world.judged))) == (None, False, finalists.MOST_VERDICTS)
 
 
 def test_a_slower_kernel_ends_the_search(world):

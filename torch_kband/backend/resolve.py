@@ -111,7 +111,7 @@ def _search(request: Request, space: DerivedSpace) -> Entry:
     if settings.dump_dir:
         with suppress(OSError):  # the rest of the dump meets the same error, and reports it
             dump_search(settings.dump_dir, request.region, outcome)
-    verdict, schedule, loss = outcome.verdict or Verdict(), outcome.schedule, None
+    verdict, schedule, loss = outcome.verdict or Verdict(), outcome.finalist and outcome.finalist.setting, None
     if outcome.slower:
         times = f"{verdict.milliseconds:.3g} ms against {verdict.baseline_milliseconds:.3g} ms"
         loss = Loss("slower", f"the best kernel takes {times} for {verdict.baseline}")

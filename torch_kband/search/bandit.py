@@ -2,13 +2,16 @@
 
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch_kband.search.attempt import Attempt
 from torch_kband.search.clusters import Cluster, partition
+from torch_kband.search.priors import Priors
 from torch_kband.search.roofline import Signature
 from torch_kband.search.strategies import STRATEGIES
+
+BUILT_IN, LLM = "built-in", "llm"  # the proposers; each has arms of its own
 
 
 @dataclass(frozen=True)
@@ -23,55 +26,87 @@ class Policy:
     # which KernelBand does not have, hold the search near it.
     lag_penalty: float = 1.0  # reward taken off for each unit of ln(time / best time)
     reward_against_best: bool = True  # rather than against the parent
+    learnt_priors: bool = True  # rather than `prior_reward` for every arm
+    llm_rounds: int = 20  # kernels that an LLM is asked for
+    llm_patience: int = 8  # of them in a row without a gain
 
 
 DEFAULT = Policy()
-PUBLISHED = Policy(exploration=2.0, prior_reward=0.5, temperature=1.0, lag_penalty=0.0, reward_against_best=False)
+PUBLISHED = Policy(
+    exploration=2.0,
+    prior_reward=0.5,
+    temperature=1.0,
+    lag_penalty=0.0,
+    reward_against_best=False,
+    learnt_priors=False,
+    llm_patience=20,
+)
+POLICIES = {"default": DEFAULT, "published": PUBLISHED}
 _REWARD_RESOLUTION = 0.03  # a lag that costs this much reward makes a parent e times less likely
 
 
 @dataclass(eq=False)
 class Pull:
+    proposer: str
     parent: Attempt
     strategy: str
     time_to_beat: float
     reward: float = 0.0  # so a pull counts as a failure until it is measured, which spreads a batch over the arms
 
 
+@dataclass(frozen=True)
+class _Arm:
+    proposer: str
+    cluster: Cluster
+    strategy: str
+    parents: list[Attempt]  # the members that still have such a move
+
+
 class Bandit:
-    def __init__(self, policy: Policy, signature: Callable[[Attempt], Signature], rng: random.Random) -> None:
-        self._policy, self._signature, self._rng = policy, signature, rng
-        self._signatures: dict[Attempt, Signature] = {}
+    def __init__(
+        self,
+        policy: Policy,
+        signature: Callable[[Attempt], Signature],
+        rng: random.Random,
+        priors: Priors | None = None,
+        profile: Callable[[Sequence[Attempt]], None] = lambda centres: None,
+    ) -> None:
+        self._policy, self._signature, self._rng, self._profile = policy, signature, rng, profile
+        self._priors = priors or Priors()
+        self._pool: list[Attempt] = []
         self._clusters: list[Cluster] = []
         self._clustered_at: int | None = None
-        self._pulls: list[Pull] = []  # kept by parent, so that an arm's statistics follow its kernels
-        self._spent: set[tuple[Attempt, str]] = set()
+        self.pulls: list[Pull] = []  # kept by parent, so that an arm's statistics follow its kernels
+        self._spent: set[tuple[str, Attempt, str]] = set()
         self._best = math.inf
 
     def reward(self, pull: Pull, child: Attempt) -> None:
         pull.reward = max(0.0, 1 - child.milliseconds / pull.time_to_beat)
 
-    def pull(self) -> Pull | None:
+    def pull(self, proposer: str = BUILT_IN) -> Pull | None:
         """None once no kernel has a move left."""
         self._recluster_if_due()
-        arms = [(cluster, strategy) for cluster in self._clusters for strategy in self._open_strategies(cluster)]
+        arms = [arm for cluster in self._clusters for arm in self._open_arms(proposer, cluster)]
         if not arms:
             return None
         self._rng.shuffle(arms)  # breaks ties
-        cluster, strategy = max(arms, key=lambda arm: self._upper_bound(*arm))
-        parent = self._draw_parent(self._parents(cluster, strategy), strategy)
-        pull = Pull(parent, strategy, self._best if self._policy.reward_against_best else parent.milliseconds)
-        self._pulls.append(pull)
-        return pull
+        arm = max(arms, key=self._upper_bound)
+        return self.note(proposer, self._draw_parent(arm.parents, arm.strategy), arm.strategy)
+
+    def note(self, proposer: str, parent: Attempt, strategy: str) -> Pull:
+        """Count a pull, also one that an earlier run made."""
+        to_beat = self._best if self._policy.reward_against_best else parent.milliseconds
+        self.pulls.append(Pull(proposer, parent, strategy, to_beat))
+        return self.pulls[-1]
 
     def retract(self, pull: Pull) -> None:
-        """No proposer had anything for this parent and strategy."""
-        self._pulls.remove(pull)
-        self._spent.add((pull.parent, pull.strategy))
+        """The proposer had nothing for this parent and strategy."""
+        self.pulls.remove(pull)
+        self._spent.add((pull.proposer, pull.parent, pull.strategy))
 
     def add(self, attempt: Attempt) -> None:
         """A correct kernel joins the pool, in its parent's cluster."""
-        self._signatures[attempt] = self._signature(attempt)
+        self._pool.append(attempt)
         self._best = min(self._best, attempt.milliseconds)
         if not self._clusters:
             self._clusters.append(Cluster([], attempt))
@@ -79,22 +114,34 @@ class Bandit:
         next(homes, self._clusters[0]).members.append(attempt)
 
     def _recluster_if_due(self) -> None:
-        policy, pool = self._policy, list(self._signatures)
-        due = self._clustered_at is None or len(self._pulls) >= self._clustered_at + policy.recluster_every
-        if due and len(pool) >= 2 * policy.clusters:
-            self._clusters = partition(pool, policy.clusters, self._rng.getrandbits(31))
-            self._clustered_at = len(self._pulls)
+        policy = self._policy
+        due = self._clustered_at is None or len(self.pulls) >= self._clustered_at + policy.recluster_every
+        if due and len(self._pool) >= 2 * policy.clusters:
+            self._clusters = partition(self._pool, policy.clusters, self._rng.getrandbits(31))
+            self._clustered_at = len(self.pulls)
+            self._profile([cluster.centre for cluster in self._clusters])
 
-    def _open_strategies(self, cluster: Cluster) -> list[str]:
-        headroom = {name: self._headroom(cluster.centre, name) for name in STRATEGIES if self._parents(cluster, name)}
-        most = max(headroom.values(), default=0.0)
-        return [name for name, room in headroom.items() if room > 0 or room == most or not STRATEGIES[name].resource]
+    def _open_arms(self, proposer: str, cluster: Cluster) -> list[_Arm]:
+        arms = [
+            _Arm(proposer, cluster, strategy, parents)
+            for strategy in STRATEGIES
+            if (parents := [one for one in cluster.members if (proposer, one, strategy) not in self._spent])
+        ]
+        headroom = [self._headroom(cluster.centre, arm.strategy) for arm in arms]
+        return [
+            arm
+            for arm, room in zip(arms, headroom)
+            if room > 0 or room == max(headroom) or not STRATEGIES[arm.strategy].resource
+        ]
 
-    def _upper_bound(self, cluster: Cluster, strategy: str) -> float:
-        rewards = [self._policy.prior_reward]
-        rewards += [pull.reward for pull in self._pulls if pull.strategy == strategy and pull.parent in cluster.members]
-        bonus = self._policy.exploration * math.sqrt(math.log(len(self._pulls) + 1) / len(rewards))
-        return sum(rewards) / len(rewards) + bonus - min(map(self._penalty, self._parents(cluster, strategy)))
+    def _upper_bound(self, arm: _Arm) -> float:
+        policy, own = self._policy, [pull for pull in self.pulls if pull.proposer == arm.proposer]
+        fastest = min(arm.parents, key=lambda parent: parent.milliseconds)
+        prior = self._priors.reward(arm.proposer, fastest, arm.strategy) if policy.learnt_priors else None
+        rewards = [policy.prior_reward if prior is None else prior]
+        rewards += [pull.reward for pull in own if pull.strategy == arm.strategy and pull.parent in arm.cluster.members]
+        bonus = policy.exploration * math.sqrt(math.log(len(own) + 1) / len(rewards))
+        return sum(rewards) / len(rewards) + bonus - self._penalty(fastest)
 
     def _draw_parent(self, parents: list[Attempt], strategy: str) -> Attempt:
         logits = [
@@ -104,11 +151,8 @@ class Bandit:
         top = max(logits)
         return self._rng.choices(parents, [math.exp(logit - top) for logit in logits])[0]
 
-    def _parents(self, cluster: Cluster, strategy: str) -> list[Attempt]:
-        return [member for member in cluster.members if (member, strategy) not in self._spent]
-
     def _headroom(self, attempt: Attempt, strategy: str) -> float:
-        used, resource = self._signatures[attempt], STRATEGIES[strategy].resource
+        used, resource = self._signature(attempt), STRATEGIES[strategy].resource
         return self._policy.saturation - (used[resource] if resource else max(used.values()))
 
     def _penalty(self, attempt: Attempt) -> float:

@@ -1,11 +1,14 @@
 """How busy a kernel keeps the card, estimated from counted work since many users may not read hardware counters."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 
 from torch_kband.lower.schedule import Work
+from torch_kband.measure.footprint import is_view
+from torch_kband.region.graph import PRODUCTS, Region
 
 Signature = Mapping[str, float]  # percent of peak throughput, for "sm", "dram" and "l2"
 
@@ -27,6 +30,8 @@ class Peaks:
 
 
 def estimate_peaks(device: torch.device) -> Peaks:
+    if device.type != "cuda":
+        return Peaks(math.inf, math.inf, math.inf, math.inf)
     card = torch.cuda.get_device_properties(device)
     # Clocks are in kHz. Some builds and virtual GPUs report none; typical values stand in.
     cycles = card.multi_processor_count * 1e3 * (getattr(card, "clock_rate", 0) or 1.7e6)
@@ -46,3 +51,16 @@ def signature(work: Work, milliseconds: float, peaks: Peaks) -> Signature:
         "l2": work.cache_bytes / peaks.cache_bytes,
     }
     return {resource: min(100.0, 1e5 * seconds / milliseconds) for resource, seconds in seconds_at_peak.items()}
+
+
+def work_as_written(region: Region) -> Work:
+    """The region's operations as they stand, fused into one pass over its inputs and outputs."""
+    memory = sum(spec.stored_bytes for spec in (*region.inputs, *region.output_specs))
+    products = pointwise = 0
+    for step in region.steps:
+        shapes = [region.specs[ref.number].shape for ref in step.refs()]
+        if step.name in PRODUCTS:
+            products += 2 * math.prod(step.results[0].shape) * shapes[-2][-1]
+        elif not is_view(step):
+            pointwise += math.prod(step.results[0].shape)
+    return Work(memory, memory, products, pointwise)

@@ -1,34 +1,44 @@
-"""A whole search: from a region's space of schedules to a verified kernel, or the reasons why there is none."""
+"""A whole search: from a region to a verified kernel, or the reasons why there is none."""
 
 import random
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
 from torch_kband.kernel.plan import Kernel
-from torch_kband.lower.schedule import Schedule, Space
+from torch_kband.lower.schedule import Space
 from torch_kband.measure.protocol import Judge, Trial, Verdict
 from torch_kband.search.attempt import Attempt, Candidate
 from torch_kband.search.bandit import DEFAULT, Bandit, Policy
+from torch_kband.search.built_in import BuiltIn
+from torch_kband.search.consultation import Consultation, Consulted
+from torch_kband.search.families import Derived, Family
+from torch_kband.search.finalists import finalists
+from torch_kband.search.journal import Journal
+from torch_kband.search.priors import Priors
 from torch_kband.search.progress import Progress
-from torch_kband.search.proposers import ScheduleProposer
-from torch_kband.search.roofline import estimate_peaks, signature
+from torch_kband.search.prompts import Brief
+from torch_kband.search.roofline import estimate_peaks
 from torch_kband.search.rounds import Rounds
-from torch_kband.search.strategies import arithmetic, neighbours
+from torch_kband.search.signatures import Signatures
 
-MOST_VERDICTS = 4
+Verdicts = list[tuple[Candidate, Verdict]]
 
 
 @dataclass(frozen=True)
 class Outcome:
-    kernel: Kernel | None  # None unless it won
-    schedule: Schedule | None  # of the last kernel that went to the full gate, if any did
+    finalist: Candidate | None  # the last kernel that went to the full gate, if any did
     verdict: Verdict | None  # on that kernel
     faults: tuple[str, ...]  # each once, those from the full gate first
     history: tuple[Attempt, ...]
+    consulted: Consulted | None = None
+
+    @property
+    def kernel(self) -> Kernel | None:
+        """None unless it won."""
+        return self.finalist.kernel if self.finalist and self.verdict and self.verdict.wins else None
 
     @property
     def slower(self) -> bool:
@@ -37,7 +47,7 @@ class Outcome:
 
 
 def search(
-    space: Space,
+    space: Space | None,
     judge: Judge,
     *,
     budget_seconds: float,
@@ -46,68 +56,61 @@ def search(
     thorough: bool = False,
     seed: int = 0,
     policy: Policy = DEFAULT,
+    brief: Brief | None = None,
+    known: Sequence[Family] = (),
+    journal: Journal | None = None,
+    priors: Priors | None = None,
+    profile: bool = False,
 ) -> Outcome:
+    """`space` is None for a region that does not lift, and `brief` for a search without an LLM.
+
+    `known` are kernels that were written for the region before.
+    """
     deadline = time.monotonic() + budget_seconds
     rng = random.Random(seed)
-    proposer = ScheduleProposer(space, rng)
-    starts = filter(None, (proposer.first_new([schedule]) for schedule in space.starts()))
-    if device.type == "cpu":
-        return _first_that_passes(starts, judge)
+    proposer, own, on_gpu = BuiltIn(rng), space and Derived(space), device.type == "cuda"
+    verdicts: Verdicts = []
+    if own and not on_gpu:
+        verdicts = _until_one_passes(filter(None, (proposer.first_new(own, [one]) for one in own.starts())), judge)
+        if verdicts[-1][1].fault is None or not (brief or known):
+            return _outcome(verdicts, [Attempt(one, Trial(verdict.fault, verdict.error)) for one, verdict in verdicts])
 
-    peaks = estimate_peaks(device)
-    bandit = Bandit(policy, lambda attempt: signature(space.work(attempt.schedule), attempt.milliseconds, peaks), rng)
+    signatures = Signatures(estimate_peaks(device), judge if profile and on_gpu else None, deadline)
+    bandit = Bandit(policy, signatures, rng, priors, signatures.profile)
     with Progress(label, budget_seconds) as progress:
-        rounds = Rounds(judge, bandit, [proposer], progress, deadline)
-        rounds.run(list(starts), thorough)
+        rounds = Rounds(judge, bandit, proposer, progress, deadline, journal or Journal())
+        if own and on_gpu:
+            rounds.start(own)
+            rounds.settle(thorough and not (brief or known))
+        for family in known:
+            rounds.adopt(family)
+        consulted = brief and Consultation(brief, rounds, signatures, policy).run()
+        if brief or known:
+            rounds.settle(thorough)
         progress.status = "verifying"
-        timed = sorted((attempt for attempt in rounds.history if attempt.timed), key=lambda one: one.milliseconds)
-        ranked = [attempt.candidate for attempt in timed] + rounds.unreached
-        verdicts = []
-        for candidate in islice(_finalists(ranked, space, proposer), MOST_VERDICTS):
-            verdicts.append((candidate, _verdict(candidate, judge)))
-            if verdicts[-1][1].fault is None:
-                break
-        outcome = _outcome(verdicts, rounds.history)
+        verdicts += _until_one_passes(finalists(rounds.history, rounds.unreached, proposer), judge)
+        outcome = replace(_outcome(verdicts, rounds.history), consulted=consulted)
         progress.status = _summary(outcome)
+    if priors:
+        priors.learn(bandit.pulls)
     return outcome
 
 
-def _first_that_passes(starts: Iterator[Candidate], judge: Judge) -> Outcome:
+def _until_one_passes(candidates: Iterable[Candidate], judge: Judge) -> Verdicts:
     verdicts = []
-    for start in starts:
-        verdicts.append((start, _verdict(start, judge)))
+    for candidate in candidates:
+        kernel = candidate.kernel
+        verdicts.append((candidate, judge.verdict(kernel, candidate.written) if kernel else Verdict(candidate.fault)))
         if verdicts[-1][1].fault is None:
             break
-    return _outcome(verdicts, [Attempt(start, Trial(verdict.fault, verdict.error)) for start, verdict in verdicts])
+    return verdicts
 
 
-def _finalists(ranked: list[Candidate], space: Space, proposer: ScheduleProposer) -> Iterator[Candidate]:
-    """Who goes to the full gate while all before have failed it. Other arithmetic goes first, measured or not."""
-    failed = set()
-    candidate = ranked[0] if ranked else None
-    while candidate:
-        yield candidate
-        failed.add(arithmetic(candidate.schedule))
-        ranked = [other for other in ranked if other is not candidate]
-        variants = neighbours(space, candidate.schedule, "algorithm")
-        candidate = (
-            next((other for other in ranked if arithmetic(other.schedule) not in failed), None)
-            or proposer.first_new(variant for variant in variants if arithmetic(variant) not in failed)
-            or next(iter(ranked), None)
-        )
-
-
-def _verdict(candidate: Candidate, judge: Judge) -> Verdict:
-    return judge.verdict(candidate.kernel) if candidate.kernel else Verdict(candidate.fault)
-
-
-def _outcome(verdicts: Sequence[tuple[Candidate, Verdict]], history: Sequence[Attempt]) -> Outcome:
+def _outcome(verdicts: Verdicts, history: Sequence[Attempt]) -> Outcome:
     seen = [verdict.fault for _, verdict in verdicts] + [attempt.trial.fault for attempt in history]
     faults = tuple(dict.fromkeys(fault for fault in seen if fault is not None))
-    if not verdicts:
-        return Outcome(None, None, None, faults, tuple(history))
-    last, verdict = verdicts[-1]
-    return Outcome(last.kernel if verdict.wins else None, last.schedule, verdict, faults, tuple(history))
+    finalist, verdict = verdicts[-1] if verdicts else (None, None)
+    return Outcome(finalist, verdict, faults, tuple(history))
 
 
 def _summary(outcome: Outcome) -> str:

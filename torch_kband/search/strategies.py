@@ -58,11 +58,11 @@ def arithmetic(schedule: Schedule) -> tuple[str, bool, bool]:
 def _stepped(
     schedule: Schedule, fields: Sequence[str], direction: int, choices: Mapping[str, tuple[Any, ...]]
 ) -> Schedule:
-    changes = {field: _next(getattr(schedule, field), direction, choices.get(field, ())) for field in fields}
+    changes = {field: step(getattr(schedule, field), direction, choices.get(field, ())) for field in fields}
     return replace(schedule, **changes)
 
 
-def _next(value: Any, direction: int, values: tuple[Any, ...]) -> Any:
+def step(value: Any, direction: int, values: tuple[Any, ...]) -> Any:
     if value not in values:  # a start may lie between the choices
         return values[0 if direction < 0 else -1] if values else value
     position = values.index(value) + direction
