@@ -58,6 +58,10 @@ def region_tensor_names(region: "Region") -> list[str]:
     return [f"in{n}" for n in range(len(region.inputs))] + [f"out{n}" for n in range(len(region.outputs))]
 
 
+def is_region_tensor(name: str) -> bool:
+    return bool(_REGION_TENSOR.fullmatch(name))
+
+
 def check_kernel(kernel: Kernel, region: "Region | None" = None) -> None:
     """Raise `KernelError` at the first flaw. Without a region, any `inN` or `outN` counts as known."""
     functions = jit_functions(kernel.source)
@@ -70,7 +74,7 @@ def check_kernel(kernel: Kernel, region: "Region | None" = None) -> None:
     else:
         known = set(region_tensor_names(region))
     for buffer in kernel.buffers:
-        if not buffer.name.isidentifier() or buffer.name in known or _REGION_TENSOR.fullmatch(buffer.name):
+        if not buffer.name.isidentifier() or buffer.name in known or is_region_tensor(buffer.name):
             raise KernelError(f"the buffer name {buffer.name!r} is taken or is no identifier")
         if buffer.dtype not in ELEMENT_TYPES:
             raise KernelError(f"buffer {buffer.name} has dtype {buffer.dtype!r}; use one of {', '.join(ELEMENT_TYPES)}")

@@ -15,6 +15,14 @@ _OPERATORS: dict[type[ast.operator], Callable[[int, int], int]] = {
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
 }
+_COMPARISONS: dict[type[ast.cmpop], Callable[[int, int], bool]] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
 
 
 @dataclass(frozen=True)
@@ -64,6 +72,19 @@ def _parse(node: ast.expr, names: set[str]) -> Size:
             return call(operator.neg, operand)
         case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
             return call(_OPERATORS[type(op)], left, right)
+        case ast.UnaryOp(op=ast.Not(), operand=operand):
+            return call(lambda value: int(not value), operand)
+        case ast.Compare(left=left, ops=[comparison], comparators=[right]) if type(comparison) in _COMPARISONS:
+            return call(lambda first, second: int(_COMPARISONS[type(comparison)](first, second)), left, right)
+        case ast.BoolOp(op=ast.And(), values=operands):
+            return call(lambda *values: values[-1] if all(values) else 0, *operands)
+        case ast.BoolOp(op=ast.Or(), values=operands):
+            return call(lambda *values: next(filter(None, values), 0), *operands)
+        case ast.IfExp(test=test, body=body, orelse=otherwise):
+            holds, first, second = (_parse(part, names) for part in (test, body, otherwise))
+            return lambda layouts: first(layouts) if holds(layouts) else second(layouts)
+        case ast.Call(func=ast.Name(id="next_power_of_2"), args=[operand], keywords=[]):
+            return call(lambda value: 1 << max(value - 1, 0).bit_length(), operand)
         case ast.Call(func=ast.Name(id="cdiv"), args=[left, right], keywords=[]):
             return call(lambda total, part: -(-total // part), left, right)
         case ast.Call(func=ast.Name(id="min" | "max" as which), args=[_, _, *_] as operands, keywords=[]):
@@ -72,4 +93,5 @@ def _parse(node: ast.expr, names: set[str]) -> Size:
             return look_up(name, "shape", dimension)
         case ast.Call(func=ast.Attribute(value=ast.Name(id=name), attr="stride"), args=[dimension], keywords=[]):
             return look_up(name, "strides", dimension)
-    raise ValueError(f"`{ast.unparse(node)}` is not an integer, x.shape[i], x.stride(i), + - * // %, cdiv, min or max")
+    known = "x.shape[i], x.stride(i), + - * // %, one comparison, cdiv(a, b), min, max or next_power_of_2(a)"
+    raise ValueError(f"`{ast.unparse(node)}` is not an integer, {known}")

@@ -6,6 +6,7 @@ import threading
 from functools import lru_cache
 from typing import Any
 
+from torch_kband.kernel.allowlist import check_source
 from torch_kband.kernel.errors import KernelError
 
 # Interpreting swaps the contents of triton.language, so nothing else may interpret or compile meanwhile.
@@ -27,8 +28,9 @@ def load_function(source: str, name: str) -> Any:
 def _execute(source: str, filename: str) -> dict[str, Any]:
     # The module's name ends up in Triton's symbols, so it is the same in every process.
     namespace: dict[str, Any] = {"__name__": "kband_kernel"}
+    module = check_source(source)
     try:
-        exec(compile(source, filename, "exec", dont_inherit=True), namespace)
+        exec(compile(module, filename, "exec", dont_inherit=True), namespace)
     except Exception as error:
         raise KernelError(f"the source does not load: {type(error).__name__}: {error}") from error
     return namespace

@@ -64,9 +64,27 @@ class Verdict:
         return self.milliseconds < self.baseline_milliseconds
 
 
+@dataclass(frozen=True)
+class Baseline:
+    """What a kernel has to beat. All None in the interpreter."""
+
+    milliseconds: float | None = None  # GPU time, as in a `Trial`
+    name: str | None = None  # as in a `Verdict`
+    code: str | None = None  # Inductor's Triton kernels and the function that calls them
+
+
 class Judge(Protocol):
     def trials(self, kernels: Sequence[Kernel], deadline: float) -> list[Trial | None]:
         """Compile in parallel, then check and time each. None for those not reached by `time.monotonic()` deadline."""
 
-    def verdict(self, kernel: Kernel) -> Verdict:
-        """Every input case, the race against the baseline, and a check again after it."""
+    def check(self, kernel: Kernel) -> Trial:
+        """For a written kernel: every input case and the hard draws, then timed as in `trials`."""
+
+    def verdict(self, kernel: Kernel, written: bool = False) -> Verdict:
+        """Every input case, with the hard draws if `written`, the race against the baseline, and a check after it."""
+
+    def baseline(self) -> Baseline:
+        """Waits for Inductor's compile."""
+
+    def profile(self, kernels: Sequence[Kernel]) -> list[dict[str, float] | None]:
+        """The throughput of "sm", "dram" and "l2" in percent of peak. None where Nsight Compute does not give it."""
