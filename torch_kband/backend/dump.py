@@ -40,7 +40,12 @@ def dump(root: Path, region: Region, device: torch.device, kernel: Kernel | None
 
 def dump_search(root: Path, region: Region, outcome: "Outcome") -> None:
     trials = [
-        {"schedule": attempt.candidate.family.to_dict(attempt.setting), "strategy": attempt.candidate.strategy, **asdict(attempt.trial)}
+        {
+            "family": attempt.candidate.family.name,
+            "schedule": attempt.candidate.family.to_dict(attempt.setting),
+            "strategy": attempt.candidate.strategy,
+            **asdict(attempt.trial),
+        }
         for attempt in outcome.history
     ]
     _write(root, region, {"search.json": json.dumps({"trials": trials, "faults": outcome.faults}, indent=2)})

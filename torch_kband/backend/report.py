@@ -1,6 +1,7 @@
 """What became of each region."""
 
 import io
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from enum import Enum
 from pathlib import PurePath
@@ -18,6 +19,7 @@ class Cause(str, Enum):
     NOT_CACHED = "is not in the cache"
     FAILED_GATE = "failed the gate"
     SLOWER = "is not faster"
+    NOT_WRITTEN = "got no kernel from the LLM"
     FAULT = "met a fault"
 
 
@@ -42,6 +44,9 @@ class RegionReport:
     cached: bool = False  # no search ran for it in this compile
     trials: int = 0
     seconds: float = 0.0
+    key: str | None = None  # for `kband region`
+    share: float | None = None  # of its graph's eager time, with its equal copies; None where nothing needed it
+    llm: dict[str, Any] | None = None  # the requests, tokens, dollars and turns behind its kernel
 
     @property
     def short_line(self) -> str:
@@ -62,8 +67,8 @@ class Report:
         from rich.text import Text
 
         if not self.regions:
-            return "kband found no region: nothing here builds a score matrix and then reduces it."
-        table = Table("#", "status", "kernel", "error", "time", box=None, pad_edge=False)
+            return "kband found no region: nothing here passes large temporaries that a kernel could keep on chip."
+        table = Table("#", "status", "kernel", "error", "time", "share", box=None, pad_edge=False)
         for heading in ("line", "reason"):
             table.add_column(heading, overflow="fold")
         for number, region in enumerate(self.regions):
@@ -74,13 +79,27 @@ class Report:
                 region.lowering,
                 error,
                 _times(region),
+                "" if region.share is None else f"{region.share:.0%}",
                 region.short_line,
                 region.reason,
             )
             table.add_row(*(Text(cell or "") for cell in cells))
         text = io.StringIO()
         Console(file=text, width=160, force_jupyter=False, color_system=None).print(table)
-        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+        return "\n".join([*(line.rstrip() for line in text.getvalue().splitlines()), *self._costs()])
+
+    def _costs(self) -> Iterator[str]:
+        """One line for each distinct region that an LLM worked on."""
+        seen = set()
+        for number, region in enumerate(self.regions):
+            if (llm := region.llm) and region.key not in seen:
+                seen.add(region.key)
+                about = "about " if llm["estimated"] else ""
+                parts = [f"{llm['requests']} requests"]
+                parts.append(f"{about}{llm['prompt_tokens']:,} prompt and {llm['reply_tokens']:,} reply tokens")
+                parts += [] if llm["dollars"] is None else [f"{about}${llm['dollars']:.4f}"]
+                parts += [f"{llm['waiting']} prompt files await a reply"] if llm["waiting"] else []
+                yield f"LLM for #{number}{', in an earlier search' if region.cached else ''}: {', '.join(parts)}"
 
 
 def _times(region: RegionReport) -> str:

@@ -1,27 +1,29 @@
-"""A kernel for one region: from the cache, or else derived, searched and cached."""
+"""A kernel for one region: from the cache, or else searched for and cached."""
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from torch_kband.backend.dump import dump_search
-from torch_kband.backend.report import Cause, Kept
-from torch_kband.cache.entry import Entry, Loss
+from torch_kband.backend.report import Cause, Kept, RegionReport
+from torch_kband.backend.shares import Share
+from torch_kband.cache.entry import Entry
 from torch_kband.cache.fingerprint import fingerprint
+from torch_kband.cache.notes import Note
 from torch_kband.cache.store import CacheError, Store
 from torch_kband.formula.errors import Unsupported
+from torch_kband.kernel.plan import Kernel
 from torch_kband.lower.space import DerivedSpace
-from torch_kband.measure.protocol import Task, Verdict
 from torch_kband.region.graph import Region
-from torch_kband.region.resize import resized
-from torch_kband.settings import Settings
+from torch_kband.search.brief import Brief
+from torch_kband.search.llm.exchanges import effort, region_folder
+from torch_kband.settings import BUDGET_SECONDS, THOROUGH_BUDGET_SECONDS, Settings
 
-# One spans many tiles and one barely more than a tile. Neither is a multiple of a tile size.
-_RAGGED_LENGTHS = (1091, 65)
+LEAST_SHARE = 0.02  # of the step's time, for a region to be worth an LLM's
+LEAST_BUDGET = 0.25  # of the budgets, which the costliest region gets whole
+_CAUSES = {"gate": Cause.FAILED_GATE, "slower": Cause.SLOWER, "llm": Cause.NOT_WRITTEN}
 
 
 class KbandWarning(UserWarning):
@@ -42,92 +44,102 @@ class Request:
     real_inputs: Callable[[], Sequence[torch.Tensor] | None]  # costs a run of the graph so far
     settings: Settings
     inductor_options: dict[str, Any]
+    share: Callable[[], Share]  # costs a measurement
+    unlifted: str | None = None  # why it does not lift, where that is known already
 
 
-def resolve(request: Request, on_cache_error: Callable[[CacheError], None]) -> tuple[Entry, bool]:
-    """The search's result, and whether it came from the cache. Raises `Kept` if no search can run."""
-    settings, store = request.settings, Store(request.settings.cache_dir)
-    key = request.region.key, fingerprint(request.device)
+def resolve(request: Request, report: RegionReport, note: Callable[[Exception], None]) -> Kernel:
+    """Fills in the report, and raises `Kept` if there is no kernel. `note` takes the troubles that it gets past."""
+    report.key = request.region.key[:16]
+    entry = _Resolver(request, report, note).entry()
+    report.lowering, report.schedule, report.error = entry.lowering, entry.schedule, entry.error
+    report.milliseconds, report.baseline_milliseconds = entry.milliseconds, entry.baseline_milliseconds
+    report.baseline, report.trials, report.llm = entry.baseline, entry.trials, entry.consulted
+    if entry.loss:
+        raise Kept(_CAUSES[entry.loss.kind], entry.loss.text)
+    assert entry.kernel is not None
+    return entry.kernel
 
-    def look_up() -> Entry | None:
+
+class _Resolver:
+    def __init__(self, request: Request, report: RegionReport, note: Callable[[Exception], None]) -> None:
+        self.request, self.report, self.note = request, report, note
+        self.store, self.key = Store(request.settings.cache_dir), (request.region.key, fingerprint(request.device))
+
+    def entry(self) -> Entry:
+        request, settings = self.request, self.request.settings
+        if entry := self._look_up(settings):
+            return entry
+        space, unlifted = self._derive()
+        if space and not settings.search:
+            raise Kept(Cause.NOT_CACHED, "KBAND_SEARCH is off")
+        if settings.search:
+            self._note_region(unlifted)
+        part = 1.0
+        if settings.uses_llm and settings.search:
+            share = self._share()
+            if share.of_step < LEAST_SHARE:
+                settings = _without_llm(settings)
+                unlifted = unlifted and f"{unlifted}; at {share.of_step:.1%} of the step, it is not worth an LLM's time"
+            else:
+                part = max(share.of_largest, LEAST_BUDGET)
+        if unlifted and not (settings.uses_llm and settings.search):
+            # No search can run, so any kernel will do that has won this race.
+            if entry := self._look_up(replace(_without_llm(settings), budget_seconds=0.0, thorough=False)):
+                return entry
+            raise Kept(Cause.NOT_LIFTED, unlifted)
+        with self.store.lock(*self.key, wait_seconds=300 + 2 * settings.budget_seconds):
+            # Another process may have searched meanwhile.
+            return self._look_up(settings) or self._search(
+                Brief(request.region, request.device, settings, unlifted, share=part), space
+            )
+
+    def _look_up(self, settings: Settings) -> Entry | None:
         try:
-            return store.get(*key, settings, request.inductor_options)
+            entry = self.store.get(*self.key, settings, self.request.inductor_options, effort(settings, self.key[0]))
         except CacheError as error:
-            on_cache_error(error)
+            self.note(error)
             return None
+        if entry is None or (entry.loss and entry.loss.kind == "llm" and not settings.uses_llm):
+            return None
+        folder = settings.llm_exchanges and region_folder(settings.llm_exchanges, self.key[0])
+        if settings.search and folder and (entry.consulted or {}).get("waiting") and not folder.exists():
+            return None  # its prompts were written to another folder
+        self.report.cached = True
+        return entry
 
-    if entry := look_up():
-        return entry, True
-    try:
-        space = DerivedSpace(request.region)
-    except Unsupported as error:
-        raise Kept(Cause.NOT_LIFTED, str(error)) from None
-    if not settings.search:
-        raise Kept(Cause.NOT_CACHED, "KBAND_SEARCH is off")
-    with store.lock(*key, wait_seconds=300 + 2 * settings.budget_seconds):
-        if entry := look_up():  # another process may have searched meanwhile
-            return entry, True
-        entry = _search(request, space)
+    def _derive(self) -> tuple[DerivedSpace | None, str | None]:
         try:
-            store.put(*key, entry)
+            return (None, self.request.unlifted) if self.request.unlifted else (DerivedSpace(self.request.region), None)
+        except Unsupported as error:
+            return None, str(error)
+
+    def _share(self) -> Share:
+        share = self.request.share()
+        self.report.share = share.of_step
+        return share
+
+    def _note_region(self, unlifted: str | None) -> None:
+        request, plain = self.request, bool | int | float | str | None
+        options = {name: value for name, value in request.inductor_options.items() if isinstance(value, plain)}
+        facts: dict[str, Any] = {"device": request.device.type, "precision": self.key[1].precision}
+        facts["inductor_options"] = options
+        if self.store.is_writable() and not self.store.notes.is_current(self.key[0], **facts):
+            share = self._share().of_step
+            self.store.notes.add(Note(request.region, line=request.label, share=share, unlifted=unlifted, **facts))
+
+    def _search(self, brief: Brief, space: DerivedSpace | None) -> Entry:
+        from torch_kband.backend.searching import search_region
+
+        request = self.request
+        entry = search_region(brief, space, request.label, request.real_inputs(), request.inductor_options, self.note)
+        try:
+            self.store.put(*self.key, entry)
         except CacheError as error:
-            on_cache_error(error)
-    return entry, False
+            self.note(error)
+        return entry
 
 
-def other_lengths(space: DerivedSpace, device: torch.device) -> tuple[Region, ...]:
-    """The region at ragged lengths, where the same kernel is derived for it."""
-    rows, schedule = space.shape.row.extent, space.starts()[0]
-    columns = {sweep.column.extent for sweep in space.shape.sweeps} - {rows}
-    found = []
-    for length in [length for length in _RAGGED_LENGTHS if length < rows] or [rows + 3]:
-        lengths = {rows: length} | {extent: length + (7 if extent > rows else -2) for extent in columns}
-        try:
-            other = resized(space.region, lengths, device)
-            if other and DerivedSpace(other).build(schedule) == space.build(schedule):
-                found.append(other)
-        except Unsupported:
-            continue
-    return tuple(found)
-
-
-def _search(request: Request, space: DerivedSpace) -> Entry:
-    # Imported here: a warm start needs neither.
-    from torch_kband.measure.client import Gate
-    from torch_kband.search.run import search
-
-    settings, device, options = request.settings, request.device, tuple(request.inductor_options.items())
-    real_inputs = request.real_inputs()
-    task = Task(request.region, device, real_inputs, other_lengths(space, device), options)
-    with Gate(task) as gate:
-        outcome = search(
-            space,
-            gate,
-            budget_seconds=settings.budget_seconds,
-            device=device,
-            label=request.label,
-            thorough=settings.thorough,
-        )
-    if settings.dump_dir:
-        with suppress(OSError):  # the rest of the dump meets the same error, and reports it
-            dump_search(settings.dump_dir, request.region, outcome)
-    verdict, schedule, loss = outcome.verdict or Verdict(), outcome.finalist and outcome.finalist.setting, None
-    if outcome.slower:
-        times = f"{verdict.milliseconds:.3g} ms against {verdict.baseline_milliseconds:.3g} ms"
-        loss = Loss("slower", f"the best kernel takes {times} for {verdict.baseline}")
-    elif outcome.kernel is None:
-        loss = Loss("gate", next(iter(outcome.faults), "no kernel was tried"))
-    return Entry(
-        kernel=outcome.kernel,
-        schedule=asdict(schedule) if schedule else None,
-        lowering=schedule.lowering if schedule else None,
-        loss=loss,
-        error=verdict.error,
-        milliseconds=verdict.milliseconds,
-        baseline_milliseconds=verdict.baseline_milliseconds,
-        baseline=verdict.baseline,
-        inductor_options=options,
-        budget_seconds=settings.budget_seconds,
-        thorough=settings.thorough,
-        trials=len(outcome.history),
-    )
+def _without_llm(settings: Settings) -> Settings:
+    seconds = min(settings.budget_seconds, THOROUGH_BUDGET_SECONDS if settings.thorough else BUDGET_SECONDS)
+    return replace(settings, llm_model=None, llm_exchanges=None, budget_seconds=seconds)

@@ -14,7 +14,7 @@ Options = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
 @dataclass(frozen=True)
 class Loss:
-    kind: Literal["gate", "slower"]
+    kind: Literal["gate", "slower", "llm"]
     text: str
 
 
@@ -37,15 +37,27 @@ class Entry:
     thorough: bool = False
     trials: int = 0
     release: str = field(default_factory=current_release)
+    gpu_milliseconds: float | None = None
+    text: str | None = None  # what an LLM or a person wrote, if the kernel comes from that
+    llm: str | None = None  # identifies the LLM that the search consulted to the end
+    budget_tokens: int = 0
+    consulted: dict[str, Any] | None = None  # the LLM's part, as the report gives it
 
     def __post_init__(self) -> None:
         if (self.kernel is None) == (self.loss is None):
             raise ValueError("an entry holds either a kernel or a loss")
         object.__setattr__(self, "inductor_options", _plain(self.inductor_options))
 
-    def answers(self, settings: Settings, inductor_options: Options = ()) -> bool:
-        """Whether a compile with these settings should use this result instead of searching."""
-        return not settings.search or self.settles(settings.budget_seconds, settings.thorough, inductor_options)
+    def answers(self, settings: Settings, inductor_options: Options = (), llm: str | None = None) -> bool:
+        """Whether a compile with these settings and this LLM should use this result instead of searching."""
+        if not settings.search:
+            return True
+        if llm is not None:
+            if llm != self.llm or settings.budget_tokens > self.budget_tokens:
+                return False
+            if settings.budget_seconds > self.budget_seconds:
+                return False
+        return self.settles(settings.budget_seconds, settings.thorough, inductor_options)
 
     def settles(self, budget_seconds: float, thorough: bool, inductor_options: Options) -> bool:
         """Whether such a search and race would be no harder than the ones behind this entry."""

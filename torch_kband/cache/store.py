@@ -1,5 +1,6 @@
 """Search results on disk, by region and GPU fingerprint."""
 
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,6 +11,7 @@ from filelock import FileLock
 from torch_kband.cache import database, record
 from torch_kband.cache.entry import Entry, Options
 from torch_kband.cache.fingerprint import Fingerprint
+from torch_kband.cache.notes import Notes
 from torch_kband.settings import Settings
 
 
@@ -30,19 +32,44 @@ class Store:
         fingerprint: Fingerprint,
         settings: Settings | None = None,
         inductor_options: Options = (),
+        llm: str | None = None,
     ) -> Entry | None:
         """The best entry that answers a compile with these settings; without settings, the latest entry."""
-        with self._reporting("read"):
-            text = database.read(self.folder, record.record_key(region_key, fingerprint))
-        entries = record.decode(text, region_key, fingerprint)
+        entries = self._entries(region_key, fingerprint)
         if settings is None:
             return entries[-1] if entries else None
 
-        def rank(entry: Entry) -> tuple[bool, bool, float]:
-            settles = entry.settles(settings.budget_seconds, settings.thorough, inductor_options)
-            return not settles, entry.kernel is None, entry.milliseconds or 0.0
+        def is_written_winner(entry: Entry) -> bool:
+            """A search without an LLM cannot find it again, however long it runs."""
+            return entry.text is not None and entry.settles(0.0, False, inductor_options)
 
-        return min((entry for entry in entries if entry.answers(settings, inductor_options)), key=rank, default=None)
+        def rank(entry: Entry) -> tuple[bool, bool, float]:
+            fits = entry.settles(settings.budget_seconds, settings.thorough, inductor_options)
+            fits |= is_written_winner(entry)
+            return not fits, entry.kernel is None, entry.gpu_milliseconds or entry.milliseconds or 0.0
+
+        answers = [entry for entry in entries if entry.answers(settings, inductor_options, llm)]
+        return min([*filter(is_written_winner, reversed(entries)), *answers], key=rank) if answers else None
+
+    def kernels(self, region_key: str, fingerprint: Fingerprint) -> list[Entry]:
+        """Every entry that holds a kernel, whatever its settings. An unreadable cache has none."""
+        try:
+            return [entry for entry in self._entries(region_key, fingerprint) if entry.kernel]
+        except CacheError:
+            return []
+
+    def journal_path(self, region_key: str, fingerprint: Fingerprint) -> Path:
+        return self.folder / "searches" / f"{record.record_key(region_key, fingerprint)}.jsonl"
+
+    def priors_path(self, fingerprint: Fingerprint) -> Path:
+        return self.folder / "priors" / f"{hashlib.sha256(fingerprint.card.encode()).hexdigest()[:16]}.json"
+
+    @property
+    def notes(self) -> Notes:
+        return Notes(self.folder / "regions")
+
+    def is_writable(self) -> bool:
+        return os.access(next(filter(os.path.exists, (self.folder, *self.folder.parents))), os.W_OK)
 
     def put(self, region_key: str, fingerprint: Fingerprint, entry: Entry) -> None:
         """Add an entry. Those of other settings stay, so that two modes do not undo each other's searches."""
@@ -72,6 +99,11 @@ class Store:
                 held = False
             yield held
 
+    def _entries(self, region_key: str, fingerprint: Fingerprint) -> list[Entry]:
+        with self._reporting("read"):
+            text = database.read(self.folder, record.record_key(region_key, fingerprint))
+        return record.decode(text, region_key, fingerprint)
+
     @contextmanager
     def _reporting(self, action: str) -> Iterator[None]:
         try:
@@ -80,5 +112,5 @@ class Store:
             raise CacheError(f"cannot {action} the kernel cache in {self.folder}: {database.cause(error)}") from error
 
 
-def _search(entry: Entry) -> tuple[Options, float, bool]:
-    return entry.inductor_options, entry.budget_seconds, entry.thorough
+def _search(entry: Entry) -> tuple[Options, float, bool, bool]:
+    return entry.inductor_options, entry.budget_seconds, entry.thorough, entry.llm is None

@@ -1,6 +1,6 @@
 """Which kernels go to the full gate, and in which order."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from torch_kband.search.attempt import Attempt, Candidate
 from torch_kband.search.built_in import BuiltIn
@@ -17,7 +17,7 @@ def finalists(history: Sequence[Attempt], unreached: Sequence[Candidate], propos
     ranked = [attempt.candidate for attempt in sorted(correct, key=lambda attempt: attempt.milliseconds)]
     ranked += [candidate for candidate in unreached if not candidate.written]
 
-    def kind(candidate: Candidate) -> Hashable:
+    def kind(candidate: Candidate) -> tuple[object, ...]:
         return (candidate.family, candidate in proven) if candidate.written else arithmetic(candidate.setting)
 
     failed, counts = set(), {False: 0, True: 0}

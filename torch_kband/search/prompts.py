@@ -1,1 +1,153 @@
-class Brief: ...
+"""What the LLM is told. A prompt holds the region's operations and sizes, and none of the user's source or data."""
+
+from collections.abc import Sequence
+
+import torch
+
+from torch_kband.cache.fingerprint import TRITON_DISTRIBUTIONS, installed_version
+from torch_kband.kernel import form
+from torch_kband.kernel.template import as_text
+from torch_kband.measure.protocol import Baseline
+from torch_kband.region import restatement
+from torch_kband.region.graph import dtype_name
+from torch_kband.region.listing import listing
+from torch_kband.search.attempt import Attempt
+from torch_kband.search.brief import Brief
+from torch_kband.search.digest import digest
+from torch_kband.search.families import Written
+from torch_kband.search.roofline import memory_floor
+from torch_kband.search.signatures import Signatures
+from torch_kband.search.skills.skill import Skill
+from torch_kband.search.techniques.pack import Pack, lessons
+from torch_kband.search.turns import Turn
+
+MOST_BASELINE_CHARACTERS = 9_000
+MOST_FAULT_CHARACTERS = 2_500
+MOST_TURNS_SHOWN = 8
+
+ADVICE = {
+    "tiling": "Change how the work is cut into programs and tiles, so that data is reused and the card is full.",
+    "vectorization": "Make each thread move and compute more at once: wide contiguous accesses, fewer masks, "
+    "16-bit operands, cheaper instructions for the same result.",
+    "fusion": "Merge launches, passes, reductions or matrix products, so that less is stored, reloaded or recomputed.",
+    "access layout": "Change the order and the layout in which memory is read and tiles are held, so that accesses "
+    "coalesce and no tile changes its layout.",
+    "pipeline": "Overlap loads with arithmetic, and tensor cores with the other units.",
+    "reordering": "Reorder the arithmetic: hoist what does not change, shorten dependency chains and live ranges, "
+    "and take the expensive operations out of the inner loop.",
+    "algorithm": "Do less work for the same function: another factorisation, an identity that removes expensive "
+    "operations, or skipping work that cannot change the result.",
+}
+_REPLY = """\
+Reply with the whole file in one ```python block. Make its first line `# idea: ` and one sentence on what makes it \
+fast."""
+_LIFTS = """\
+The compiler makes fast kernels of formulas over a score matrix: products such as `q @ k.mT`, pointwise operations, \
+masks from `arange`, `tril` or inputs, `cumsum`, sums, maxima and softmax along the columns, and a product with \
+values. Where the weight is a dot product times a decay that separates into row and column factors, it needs linear \
+time."""
+
+
+def code_block(code: str, language: str = "python") -> str:
+    return f"```{language}\n{code.strip()}\n```"
+
+
+def _cut(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most * 2 // 3]}\n[...]\n{text[-most // 3 :]}"
+
+
+class Prompts:
+    def __init__(self, brief: Brief, pack: Pack | None, baseline: Baseline, signatures: Signatures) -> None:
+        self._brief, self._pack, self._baseline, self._signatures = brief, pack, baseline, signatures
+
+    def first(self, skills: Sequence[Skill], turns: Sequence[Turn]) -> str:
+        code = self._baseline.code
+        inductor = code and f"# Inductor's code, to beat\n{code_block(_cut(code, MOST_BASELINE_CHARACTERS))}"
+        request = f"# Request\nWrite the fastest Triton kernel that you can for this function. {_REPLY}"
+        return _join(*self._background(None, skills), inductor, _earlier(turns), request)
+
+    def rewrite(self, parent: Attempt, strategy: str, skills: Sequence[Skill], turns: Sequence[Turn]) -> str:
+        request = (
+            f"# Request\nMake the current kernel faster with this strategy: **{strategy}**. {ADVICE[strategy]}\n"
+            f"Its tile sizes, warps and stages have been tuned already, so changing only those gains nothing. {_REPLY}"
+        )
+        if strategy == "algorithm":
+            request += f"\n\nYou may instead restate the function for the compiler. {_LIFTS}\n{restatement.FORM}"
+        return _join(*self._background(strategy, skills), self.current(parent), _earlier(turns), request)
+
+    def repair(self, failed: Turn) -> str:
+        restated = "def restated(" in failed.code
+        rules = f"# The form of a restatement\n{_LIFTS}\n{restatement.FORM}" if restated else self._rules()
+        fault = code_block(_cut(failed.fault or "", MOST_FAULT_CHARACTERS), "text")
+        request = f"# Request\nFind the cause and repair the file, keeping its idea if that is sound. {_REPLY}"
+        return _join(self.task(), rules, f"# The file\n{code_block(failed.code)}", f"It was refused:\n{fault}", request)
+
+    def restate(self) -> str:
+        request = (
+            f"# Request\nkband's compiler cannot lift this function: {self._brief.unlifted}.\n{_LIFTS}\n"
+            f"Restate it as such a formula, equal in exact arithmetic for all inputs.\n{restatement.FORM}\n{_REPLY} "
+            "If there is no such formula, say so and give no code."
+        )
+        return _join(self.task(), request)
+
+    def task(self) -> str:
+        brief, baseline = self._brief, self._baseline
+        facts = [f"It runs on {_card(brief.device)}, with Triton {installed_version(*TRITON_DISTRIBUTIONS)}."]
+        if baseline.milliseconds is not None:
+            floor = memory_floor(brief.region, self._signatures.peaks)
+            facts.append(f"The baseline ({baseline.name}) takes {baseline.milliseconds:.4g} ms.")
+            facts.append(f"Reading each input and writing each output once takes {floor:.2g} ms.")
+        return f"# The function\n{code_block(listing(brief.region))}\n{' '.join(facts)}"
+
+    def current(self, attempt: Attempt, heading: str = "The current kernel") -> str:
+        family, kernel = attempt.candidate.family, attempt.candidate.kernel
+        assert kernel is not None
+        text, knobs = as_text(kernel, self._brief.region), ""
+        if isinstance(family, Written) and family.text:
+            values = ", ".join(f"{name} = {value}" for name, value in family.to_dict(attempt.setting).items())
+            text, knobs = family.text, values and f"The best setting found: {values}.\n"
+        return f"# {heading}\n{code_block(text)}\n{knobs}{digest(attempt, self._signatures)}"
+
+    def _background(self, strategy: str | None, skills: Sequence[Skill]) -> list[str | None]:
+        taught = f"# This GPU\n{lessons(self._pack, strategy)}" if self._pack else None
+        notes = "\n\n".join(f"## {skill.name}\n{skill.body}" for skill in skills)
+        return [self.task(), self._rules(), taught, notes and f"# Skills that paid on earlier kernels\n{notes}"]
+
+    def _rules(self) -> str:
+        region, dtype = self._brief.region, dtype_name(self._brief.region.precision)
+        if region.precision.itemsize == 2:
+            precision = f"Operands of `tl.dot` may be {dtype}; sum in float32."
+        elif region.allow_tf32:
+            precision = "Compute in float32; `tl.dot` may use TF32."
+        else:
+            precision = f'Keep {dtype} accuracy: `tl.dot` needs input_precision="tf32x3" or "ieee".'
+        shapes = [", ".join(str(list(spec.shape)) for spec in other.inputs) for other in self._brief.other_lengths]
+        lengths = f"It is also checked on inputs of shapes {'; and '.join(shapes)}." if shapes else ""
+        return (
+            f"# Correctness\nThe kernel must compute the function for all input values. It is compared with float64, "
+            "and may err by a few roundings more than PyTorch does. The checks include large, tiny, shifted and "
+            "repeated values, and weak and strong decays, so assume nothing of the data. Among equal values, any "
+            f"index may be chosen. {precision} {lengths or 'Shapes and strides are fixed, as listed.'}\n\n"
+            f"# The form of a kernel\n{form.FORM.strip()}"
+        )
+
+
+def _join(*sections: str | None) -> str:
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _earlier(turns: Sequence[Turn]) -> str | None:
+    def outcome(turn: Turn) -> str:
+        if turn.result is None:
+            return f"refused: {' '.join((turn.fault or '').split())[:200]}"
+        return f"{turn.milliseconds:.4g} ms" if turn.result.timed else "correct"
+
+    lines = [f"- {turn.idea or 'no idea stated'} => {outcome(turn)}" for turn in turns if turn.code]
+    return "# Tried so far\n" + "\n".join(lines[-MOST_TURNS_SHOWN:]) if lines else None
+
+
+def _card(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "Triton's interpreter"
+    card = torch.cuda.get_device_properties(device)
+    return f"an {card.name} with {card.multi_processor_count} multiprocessors"

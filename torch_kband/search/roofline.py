@@ -64,3 +64,8 @@ def work_as_written(region: Region) -> Work:
         elif not is_view(step):
             pointwise += math.prod(step.results[0].shape)
     return Work(memory, memory, products, pointwise)
+
+
+def memory_floor(region: Region, peaks: Peaks) -> float:
+    """Milliseconds to read each input and write each output once."""
+    return 1e3 * work_as_written(region).memory_bytes / peaks.memory_bytes

@@ -12,6 +12,7 @@ from torch_kband.lower.schedule import Space
 from torch_kband.measure.protocol import Judge, Trial, Verdict
 from torch_kband.search.attempt import Attempt, Candidate
 from torch_kband.search.bandit import DEFAULT, Bandit, Policy
+from torch_kband.search.brief import Brief
 from torch_kband.search.built_in import BuiltIn
 from torch_kband.search.consultation import Consultation, Consulted
 from torch_kband.search.families import Derived, Family
@@ -19,7 +20,6 @@ from torch_kband.search.finalists import finalists
 from torch_kband.search.journal import Journal
 from torch_kband.search.priors import Priors
 from torch_kband.search.progress import Progress
-from torch_kband.search.prompts import Brief
 from torch_kband.search.roofline import estimate_peaks
 from torch_kband.search.rounds import Rounds
 from torch_kband.search.signatures import Signatures
@@ -82,9 +82,9 @@ def search(
         if own and on_gpu:
             rounds.start(own)
             rounds.settle(thorough and not (brief or known))
-        for family in known:
+        consulted = Consultation(brief, rounds, signatures, policy).run(known) if brief else None
+        for family in () if brief else known:
             rounds.adopt(family)
-        consulted = brief and Consultation(brief, rounds, signatures, policy).run()
         if brief or known:
             rounds.settle(thorough)
         progress.status = "verifying"

@@ -1,0 +1,148 @@
+"""One region's search, from its set-up to its entry for the cache. A warm start never imports this."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+
+from torch_kband.backend.dump import dump_search
+from torch_kband.cache.entry import Entry, Loss
+from torch_kband.cache.fingerprint import fingerprint
+from torch_kband.cache.store import Store
+from torch_kband.formula.errors import Unsupported
+from torch_kband.lower.space import DerivedSpace
+from torch_kband.measure.client import Gate
+from torch_kband.measure.protocol import Task, Verdict
+from torch_kband.region.graph import Region
+from torch_kband.region.resize import resized
+from torch_kband.search.bandit import POLICIES
+from torch_kband.search.brief import Brief
+from torch_kband.search.consultation import Consulted
+from torch_kband.search.families import Family
+from torch_kband.search.journal import Journal
+from torch_kband.search.llm.exchanges import effort
+from torch_kband.search.priors import Priors
+from torch_kband.search.run import Outcome, search
+from torch_kband.search.turns import Refused, family_of
+
+# One spans many tiles and one barely more than a tile. Neither is a multiple of a tile size.
+_RAGGED_LENGTHS = (1091, 65)
+
+
+class LlmTrouble(Exception):
+    """The LLM's part of a search did not work. The search still has a result."""
+
+
+def other_lengths(space: DerivedSpace, device: torch.device) -> tuple[Region, ...]:
+    """The region at ragged lengths, where the same kernel is derived for it."""
+    rows, schedule = space.shape.row.extent, space.starts()[0]
+    columns = {sweep.column.extent for sweep in space.shape.sweeps} - {rows}
+    found = []
+    for length in [length for length in _RAGGED_LENGTHS if length < rows] or [rows + 3]:
+        lengths = {rows: length} | {extent: length + (7 if extent > rows else -2) for extent in columns}
+        try:
+            other = resized(space.region, lengths, device)
+            if other and DerivedSpace(other).build(schedule) == space.build(schedule):
+                found.append(other)
+        except Unsupported:
+            continue
+    return tuple(found)
+
+
+def search_region(
+    brief: Brief,
+    space: DerivedSpace | None,
+    label: str,
+    real_inputs: Sequence[torch.Tensor] | None,
+    inductor_options: dict[str, Any],
+    note: Callable[[Exception], None],
+) -> Entry:
+    region, device, settings = brief.region, brief.device, brief.settings
+    brief = replace(brief, other_lengths=other_lengths(space, device) if space else ())
+    store, key = Store(settings.cache_dir), (region.key, fingerprint(device))
+    journal, llm = Journal(store.journal_path(*key)), effort(settings, region.key)
+    with Gate(Task(region, device, real_inputs, brief.other_lengths, tuple(inductor_options.items()))) as gate:
+        outcome = search(
+            space,
+            gate,
+            budget_seconds=settings.budget_seconds * brief.share,
+            device=device,
+            label=label,
+            thorough=settings.thorough,
+            policy=POLICIES[settings.policy],
+            brief=brief if settings.uses_llm else None,
+            known=list(_written_before(store.kernels(*key), brief)),
+            journal=journal,
+            priors=Priors(store.priors_path(key[1])),
+            profile=settings.profiler,
+        )
+    if settings.dump_dir:
+        with suppress(OSError):  # the rest of the dump meets the same error, and reports it
+            dump_search(settings.dump_dir, region, outcome)
+    consulted = outcome.consulted
+    for trouble in consulted.troubles if consulted else ():
+        note(LlmTrouble(f"{trouble}. The best kernel so far is used"))
+    if consulted is None or (consulted.finished and not consulted.waiting):
+        journal.finish()
+    return replace(
+        entry_of(outcome, inductor_options, lifted=space is not None),
+        budget_seconds=settings.budget_seconds,
+        thorough=settings.thorough,
+        llm=llm if consulted and consulted.finished else None,
+        budget_tokens=settings.budget_tokens if consulted else 0,
+        consulted=_plain(consulted, settings.llm_model) if consulted else None,
+    )
+
+
+def entry_of(outcome: Outcome, inductor_options: dict[str, Any], lifted: bool) -> Entry:
+    verdict, finalist = outcome.verdict or Verdict(), outcome.finalist
+    trials = (attempt.trial for attempt in outcome.history if attempt.candidate is finalist)
+    return Entry(
+        kernel=outcome.kernel,
+        schedule=finalist.family.to_dict(finalist.setting) if finalist else None,
+        lowering=finalist.lowering if finalist else None,
+        loss=None if outcome.kernel else _loss(outcome, verdict, lifted),
+        error=verdict.error,
+        milliseconds=verdict.milliseconds,
+        baseline_milliseconds=verdict.baseline_milliseconds,
+        baseline=verdict.baseline,
+        inductor_options=inductor_options,
+        trials=len(outcome.history),
+        gpu_milliseconds=next((trial.milliseconds for trial in trials), None),
+        text=finalist.family.text if finalist and outcome.kernel else None,
+    )
+
+
+def _loss(outcome: Outcome, verdict: Verdict, lifted: bool) -> Loss:
+    if outcome.slower:
+        times = f"{verdict.milliseconds:.3g} ms against {verdict.baseline_milliseconds:.3g} ms"
+        return Loss("slower", f"the best kernel takes {times} for {verdict.baseline}")
+    if lifted or outcome.consulted is None:
+        return Loss("gate", next(iter(outcome.faults), "no kernel was tried"))
+    consulted = outcome.consulted
+    faults = [turn["fault"] for turn in consulted.turns if turn["fault"]] + list(outcome.faults)
+    if consulted.waiting:
+        return Loss("llm", f"{consulted.waiting} of its prompt files await a reply")
+    if faults:
+        return Loss("llm", f"no reply passed the gate; the last: {faults[-1]}")
+    return Loss("llm", next(iter(consulted.troubles), consulted.ending))
+
+
+def _written_before(entries: Sequence[Entry], brief: Brief) -> Iterator[Family]:
+    """A new search starts from what was written for earlier ones, so that it never ends with less."""
+    for number, text in enumerate(dict.fromkeys(entry.text for entry in entries if entry.text)):
+        with suppress(Refused):
+            yield family_of(text, f"cached-{number}", brief)
+
+
+def _plain(consulted: Consulted, model: str | None) -> dict[str, Any]:
+    return {
+        "model": model,
+        **asdict(consulted.usage),
+        "waiting": consulted.waiting,
+        "baseline_milliseconds": consulted.baseline_milliseconds,
+        "turns": consulted.turns,
+        "skills": consulted.skills,
+    }
