@@ -8,6 +8,7 @@ import torch
 
 from tests.measure import chunked
 from tests.measure.chunked import STORE
+from torch_kband.measure import remote
 from torch_kband.measure.client import Gate, GateError, workers_started
 from torch_kband.measure.protocol import Task
 from torch_kband.region.trace import trace_region
@@ -22,6 +23,12 @@ def open_gate(task, **limits):
 
 def trial(gate, kernel):
     return gate.trials([kernel], time.monotonic() + 600)[0]
+
+
+@pytest.fixture
+def misbehaving(monkeypatch):
+    monkeypatch.setattr(remote, "WORKER", "tests.measure.misbehaving")
+    return lambda deed: chunked.kernel("import triton\n", f"import triton  # {deed}\n")
 
 
 @pytest.fixture(scope="module", params=DEVICES)
@@ -71,7 +78,8 @@ BROKEN = {
         ),
         "a later call",
     ),
-    "does not compile": (chunked.kernel("tl.cumsum", "tl.missing"), "missing"),
+    "does not compile": (chunked.kernel("tl.cumsum(gate, 0)", "tl.cumsum(gate, missing=0)"), "missing"),
+    "host code": (chunked.kernel("import triton\n", "import triton\nprint(1)\n"), "the top level holds only"),
     "malformed plan": (chunked.kernel(grid="in9.shape[0]"), "unknown tensor"),
 }
 
@@ -90,9 +98,9 @@ def test_trials_answer_in_order_and_stop_at_the_deadline(gate):
     assert gate.trials(kernels, time.monotonic()) == [None] * 3
 
 
-def test_prints_do_not_reach_the_parent(gate):
-    noisy = chunked.kernel("import triton\n", "import triton\nprint('{\"reply\": 1}', flush=True)\n")
-    assert trial(gate, noisy).fault is None
+def test_prints_do_not_reach_the_parent(misbehaving):
+    with open_gate(chunked.task(chunked.inputs(32))) as gate:
+        assert trial(gate, misbehaving("print")).fault is None
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -147,8 +155,8 @@ def test_an_endless_loop_is_killed_and_the_gate_goes_on(device):
         assert workers_started() == before + 1
 
 
-def test_a_crash_is_the_kernels_fault():
-    crash = chunked.kernel("import triton\n", "import os, triton\nos._exit(3)\n")
+def test_a_crash_is_the_kernels_fault(misbehaving):
+    crash = misbehaving("crash")
     with open_gate(chunked.task(chunked.inputs(32))) as gate:
         assert "while the kernel ran: the process died" in trial(gate, crash).fault
 
@@ -162,19 +170,9 @@ def test_an_illegal_access_is_the_kernels_fault():
 
 
 @pytest.mark.gpu
-def test_work_on_a_side_stream_fails():
-    # A plan has no way to name a stream, so this source redirects the worker's launches once.
-    redirect = """import sys, triton
-if "torch_kband.measure.examiner" in sys.modules:
-    import torch
-    side, driver = torch.cuda.Stream(), triton.runtime.driver.active
-    def once(index):
-        driver.get_current_stream = usual
-        return side.cuda_stream
-    usual, driver.get_current_stream = driver.get_current_stream, once
-"""
+def test_work_on_a_side_stream_fails(misbehaving):
     with open_gate(chunked.task(chunked.inputs(device="cuda"))) as gate:
-        assert trial(gate, chunked.kernel("import triton\n", redirect)).fault is not None
+        assert trial(gate, misbehaving("side stream")).fault is not None
 
 
 @pytest.mark.gpu
@@ -185,13 +183,6 @@ def test_the_race_is_against_inductor():
     assert verdict.wins
 
 
-def test_running_out_of_memory_is_not_the_kernels_fault():
-    starved = """import sys, triton
-if "torch_kband.measure.examiner" in sys.modules:
-    import torch
-    def no_memory(_):
-        raise torch.OutOfMemoryError
-    sys.modules["torch_kband.measure.arena"].Arena.check_bounds = no_memory
-"""
+def test_running_out_of_memory_is_not_the_kernels_fault(misbehaving):
     with open_gate(chunked.task(chunked.inputs(32))) as gate, pytest.raises(GateError, match="out of memory"):
-        trial(gate, chunked.kernel("import triton\n", starved))
+        trial(gate, misbehaving("starve"))

@@ -37,15 +37,28 @@ def test_a_worker_that_does_not_start_is_an_error(monkeypatch, program):
 
 
 def test_keys_stay_out_of_the_workers_environment(monkeypatch):
-    for name in ("OPENAI_API_KEY", "KBAND_LLM_API_KEY", "HF_TOKEN"):
+    secrets = (
+        "OPENAI_API_KEY",
+        "KBAND_LLM_API_KEY",
+        "KBAND_LLM_BASE_URL",
+        "HF_TOKEN",
+        "TORCH_HUB_TOKEN",
+        "https_proxy",
+    )
+    for name in (*secrets, "DATABASE_URL"):
         monkeypatch.setenv(name, "made-up")
-    assert "made-up" not in channel.child_environment().values()
+    monkeypatch.setenv("TORCHINDUCTOR_REDIS_URL", "redis://me:made-up@cache")
+    needed = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH", "TORCHINDUCTOR_CACHE_DIR", "CC", "LC_ALL"), "1")
+    for name, value in needed.items():
+        monkeypatch.setenv(name, value)
+    assert "made-up" not in str(channel.child_environment())
+    assert needed.items() <= channel.child_environment().items()
 
 
 def test_compilers_fill_the_cache_entry_that_loading_reads(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     region = chunked.task(chunked.inputs(), lengths=()).region
-    [right], [wrong] = (bind(k, region).calls for k in (chunked.kernel(), chunked.kernel("tl.cumsum", "tl.missing")))
+    [right], [wrong] = (bind(k, region).calls for k in (chunked.kernel(), chunked.kernel("gate, 0", "gate, missing=0")))
     pool = CompilePool((9, 0), workers=1)
     pool.start()
     assert "missing" in pool.submit(wrong).result()

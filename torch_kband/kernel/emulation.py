@@ -128,7 +128,7 @@ def memory_patches(memories: Sequence[Memory]) -> Iterator[Patch]:
     def check(verb: str, allowed: Sequence[Memory], pointers: Any, mask: Any) -> None:
         addresses = pointers.data
         if mask is not None:
-            addresses = addresses[np.broadcast_to(mask.data.astype(bool, copy=False), addresses.shape)]
+            addresses = addresses[np.broadcast_to(np.asarray(mask.data, dtype=bool), addresses.shape)]
         if addresses.size == 0:
             return
         low, high = int(addresses.min()), int(addresses.max())

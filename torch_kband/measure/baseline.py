@@ -8,17 +8,21 @@ import weakref
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._inductor
+from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime.benchmarking import benchmarker
 
 from torch_kband.measure import timing
-from torch_kband.measure.draws import Draw, Drawer
+from torch_kband.measure.inductor_code import trimmed
 from torch_kband.measure.protocol import GateError
 from torch_kband.measure.reference import tf32
-from torch_kband.measure.session import Session, release_memory
+from torch_kband.measure.session import Session, Tell, release_memory
 from torch_kband.region.run import as_module
+
+_MOST_CHARACTERS = 200_000  # of code in one reply
 
 _open: weakref.WeakValueDictionary[str, Session] = weakref.WeakValueDictionary()
 _benchmark = benchmarker.benchmark_gpu
@@ -35,19 +39,19 @@ def _benchmark_in_turn(*args: Any, **kwargs: Any) -> Any:
 benchmarker.benchmark_gpu = _benchmark_in_turn  # type: ignore[method-assign]
 
 
-class Baseline(Session):
-    def __init__(self, folder: str) -> None:
-        super().__init__(folder)
+class InductorSession(Session):
+    def __init__(self, folder: str, tell: Tell) -> None:
+        super().__init__(folder, tell)
         _open["session"] = self
         task = self.task
         torch.compiler.reset()
         with self.device_turn():
-            real = None if task.real_inputs is None else [x.to(task.device) for x in task.real_inputs]
-            inputs = Drawer(task.region, real, task.device).draw(Draw.FRESH)
-            del real
+            inputs = self.fresh_inputs()
+        self.modules: list[str] = []  # as Inductor generates them, or finds them in its cache
         with tf32(task.region.allow_tf32):
             module = as_module(task.region, task.device)
-            compiled: Any = torch._inductor.compile(module, [*inputs], dict(task.inductor_options))
+            with mock.patch.object(GraphLowering, "save_output_code", self.modules.append, create=True):
+                compiled: Any = torch._inductor.compile(module, [*inputs], dict(task.inductor_options))
             self.call = partial(compiled, *inputs)
             with self.device_turn():
                 with suppress(torch.OutOfMemoryError):
@@ -59,6 +63,15 @@ class Baseline(Session):
                     return
                 release_memory()  # what the error's frames held, before the examiner's turn
         raise GateError("Inductor's code does not fit in memory")
+
+    def code(self) -> dict[str, Any]:
+        code = trimmed(self.modules[-1]) if self.modules else None
+        return {"code": code and code[:_MOST_CHARACTERS]}
+
+    def describe(self) -> dict[str, Any]:
+        with self.device_turn(), tf32(self.task.region.allow_tf32):
+            milliseconds = timing.queued_milliseconds(self.call)
+        return {"milliseconds": milliseconds, "baseline": "inductor"} | self.code()
 
     def race(self) -> dict[str, Any]:
         with self.device_turn(), tf32(self.task.region.allow_tf32):

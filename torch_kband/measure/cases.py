@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_kband.measure.draws import FALLBACKS, Draw, Drawer
+from torch_kband.measure.draws import FALLBACKS, HARD, Draw, Drawer
 from torch_kband.measure.footprint import available_bytes, peak_bytes
 from torch_kband.measure.protocol import GateError, Task
 from torch_kband.measure.reference import Reference, sampled_reference, whole_reference
@@ -71,13 +71,20 @@ class Cases:
         draws = [Draw.REAL, Draw.SYNTHETIC] if self._full.real is not None else []
         yield from self._new(self._full, draws + self._full.variations(), quick)
         others = [drawer for drawer in self._others if drawer not in self._too_large]
-        longest = max(others, key=lambda drawer: sum(spec.stored_bytes for spec in drawer.region.inputs), default=None)
+        longest = max(others, key=_input_bytes, default=None)
         for drawer in others:
             first = self._first_informative(drawer, keep=False)
             if first is not None:
                 yield first
                 if drawer is longest:
                     yield from self._new(drawer, drawer.variations(), [first])
+
+    def hard(self) -> Iterator[Case]:
+        """At the greatest length whose whole truth fits, since only eager can tell which of these draws are fair."""
+        fitting = [drawer for drawer in (self._full, *self._others) if drawer not in self._too_large]
+        if not fitting:
+            raise GateError("the truth does not fit in memory at any length, and a written kernel needs all of it")
+        yield from self._new(self._full if self._full in fitting else max(fitting, key=_input_bytes), list(HARD), [])
 
     def _new(self, drawer: Drawer, draws: list[Draw], seen: list[Case]) -> Iterator[Case]:
         for draw in draws:
@@ -99,7 +106,7 @@ class Cases:
                 built = self._build(drawer, draw)
             except Unusable as reason:
                 built = str(reason)
-            size = sum(spec.stored_bytes for spec in drawer.region.inputs) + 12 * _output_elements(drawer.region)
+            size = _input_bytes(drawer) + 12 * _output_elements(drawer.region)
             if keep or isinstance(built, str) or size < self._room:
                 self._built[drawer, draw] = built
                 self._room -= 0 if isinstance(built, str) else size
@@ -112,13 +119,15 @@ class Cases:
             name += f" of shapes {', '.join(str(list(spec.shape)) for spec in region.inputs)}"
         if drawer not in self._too_large:
             try:
-                return Case(name, region, inputs, whole_reference(region, inputs, drawer.roles, real))
+                return Case(name, region, inputs, whole_reference(region, inputs, drawer.roles, real, draw in HARD))
             except torch.OutOfMemoryError:
                 self._too_large.add(drawer)
             except (IndexError, RuntimeError) as error:
                 if "CUDA" in str(error):
                     raise
                 raise Unusable(f"eager raises {type(error).__name__}: {error}") from None
+        if draw in HARD:
+            raise GateError(f"the truth for {name} does not fit in memory")
         try:
             return Case(name, region, inputs, sampled_reference(region, inputs, drawer.roles, real))
         except Unusable:
@@ -129,6 +138,10 @@ class Cases:
     def _fits(self, region: Region) -> bool:
         limit = available_bytes(self._device) if self._memory_limit is None else self._memory_limit
         return _PEAK_MARGIN * peak_bytes(region, torch.float64) + _COMPARING_BYTES * _output_elements(region) <= limit
+
+
+def _input_bytes(drawer: Drawer) -> int:
+    return sum(spec.stored_bytes for spec in drawer.region.inputs)
 
 
 def _output_elements(region: Region) -> int:

@@ -4,7 +4,6 @@ import atexit
 import json
 import os
 import pickle
-import re
 import select
 import signal
 import subprocess
@@ -16,9 +15,10 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
+from torch_kband.measure.environment import child_environment, resident_bytes
 from torch_kband.measure.serve import IDLE_SECONDS, Message
 
-_SECRET = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE)
+_WATCH_SECONDS = 0.1
 _LONGEST_LINE = 1 << 20
 _REUSE_SECONDS = IDLE_SECONDS - 5  # a child any closer to its own exit is not worth asking
 
@@ -29,19 +29,13 @@ class Broken(Exception):
     """The child died, failed, or cannot be understood."""
 
 
-def child_environment() -> dict[str, str]:
-    environment = {name: value for name, value in os.environ.items() if not _SECRET.search(name)}
-    environment.pop("TRITON_INTERPRET", None)
-    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-    return environment | {"PYTHONPATH": path, "PYTHONSAFEPATH": "1"}
-
-
 class Channel:
     def __init__(self, module: str) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by kill)
         self._received = b""
         self._killing = threading.Lock()
         self.alive = True
+        self.host_limit: int | None = None  # bytes of memory
         self._last_heard = time.monotonic()
         # Pipes of their own, so that nothing the child prints can get into a reply.
         child_in, self._requests = os.pipe()
@@ -79,8 +73,11 @@ class Channel:
         """The next message, or None if none comes in time."""
         deadline = time.monotonic() + seconds
         while b"\n" not in self._received:
-            if not self._poller.poll(min(max(deadline - time.monotonic(), 0), 1e6) * 1e3):
-                return None
+            if not self._poller.poll(min(max(deadline - time.monotonic(), 0), _WATCH_SECONDS) * 1e3):
+                self._check_memory()
+                if time.monotonic() >= deadline:
+                    return None
+                continue
             data = os.read(self._replies, 1 << 16)
             if not data or len(self._received) > _LONGEST_LINE:
                 raise Broken(self._epitaph())
@@ -114,6 +111,12 @@ class Channel:
         if self.alive:
             self.interrupt()
             self._close()
+
+    def _check_memory(self) -> None:
+        # From outside, because one long call that fills memory would keep a thread of the child's from running.
+        if self.host_limit is not None and resident_bytes(self.pid) > self.host_limit:
+            self.interrupt()
+            raise Broken(f"the process took more than {self.host_limit / 2**30:.3g} GiB of host memory")
 
     def _close(self) -> None:
         self.alive = False

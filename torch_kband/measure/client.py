@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -15,10 +16,12 @@ import torch
 from torch_kband.kernel.binding import bind
 from torch_kband.kernel.errors import KernelError
 from torch_kband.kernel.plan import Kernel
-from torch_kband.measure import channel
+from torch_kband.measure import channel, profiler
 from torch_kband.measure.compile_pool import CompilePool
 from torch_kband.measure.draws import compact
-from torch_kband.measure.protocol import GateError, Resources, Task, Trial, Verdict
+from torch_kband.measure.environment import host_bytes
+from torch_kband.measure.footprint import peak_bytes
+from torch_kband.measure.protocol import Baseline, GateError, Resources, Task, Trial, Verdict
 from torch_kband.measure.remote import WORKER, Remote
 from torch_kband.measure.serve import Message
 from torch_kband.measure.session import TASK_FILE
@@ -32,6 +35,8 @@ BASELINE_SECONDS = 32.0
 AUTOTUNED_BASELINE_SECONDS = 180.0
 RACE_ROUNDS = 5
 _MOST_COMPILERS = 16
+_SCRATCH_ALWAYS_ALLOWED = 1 << 30
+_SCRATCH_MULTIPLE = 4  # of the memory that eager takes
 
 Compiling = list[Future[str | None]]
 
@@ -46,6 +51,7 @@ class Gate:
 
     `workers` is the number of compiler processes. `kernel_seconds` limits one run of a kernel. `baseline_seconds`, from
     entering, limits Inductor's compile. `memory_limit`, in bytes, stands in for the free memory that the truth may use.
+    `host_limit` is the host memory, in bytes, at which the examiner is ended.
     """
 
     def __init__(
@@ -56,6 +62,7 @@ class Gate:
         kernel_seconds: float | None = None,
         baseline_seconds: float | None = None,
         memory_limit: int | None = None,
+        host_limit: int | None = None,
     ) -> None:
         self._on_gpu = task.device.type == "cuda"
         if self._on_gpu and task.device.index is None:
@@ -69,6 +76,8 @@ class Gate:
         self._workers = workers or max(1, min(len(os.sched_getaffinity(0)) - 2, _MOST_COMPILERS))
         self._kernel_seconds, self._baseline_seconds = kernel_seconds, baseline_seconds
         self._memory_limit = memory_limit
+        self._host_limit = host_bytes() // 2 if host_limit is None else host_limit
+        self._inductor: Baseline | None = None
         self._pool: CompilePool | None = None
         self._baseline: Remote | None = None
 
@@ -97,30 +106,60 @@ class Gate:
                 results[number] = Trial(fault)
                 del waiting[number]
             elif self._examiner.ready_by(deadline):
-                reply = self._examiner.ask("trial", kernels[number])
-                resources = Resources(**reply["resources"]) if reply.get("resources") else None
-                results[number] = Trial(reply.get("fault"), reply.get("error"), reply.get("milliseconds"), resources)
+                results[number] = _trial(self._examiner.ask("trial", kernels[number]))
                 del waiting[number]
         for futures in waiting.values():
             for future in futures:
                 future.cancel()
         return results
 
-    def verdict(self, kernel: Kernel) -> Verdict:
-        if fault := _first_fault(self._compile(kernel, [self.task.region, *self.task.other_lengths])):
-            return Verdict(fault)
-        checked = self._examiner.ask("every_case", kernel)
+    def check(self, kernel: Kernel) -> Trial:
+        checked = self._every_case(kernel, written=True)
+        return _trial(checked if "fault" in checked else checked | self._examiner.ask("check_again", kernel))
+
+    def verdict(self, kernel: Kernel, written: bool = False) -> Verdict:
+        checked = self._every_case(kernel, written)
         if "fault" in checked:
             return Verdict(checked["fault"])
         verdict = self._race(kernel) if self._on_gpu else Verdict()
         fault = verdict.fault or self._examiner.ask("check_again", kernel).get("fault")
         return replace(verdict, fault=fault, error=checked["error"])
 
+    def baseline(self) -> Baseline:
+        if not self._on_gpu:
+            return Baseline()
+        if self._inductor is None:
+            # A compile that is late goes on, since it may still end before the race.
+            reply = self._ask_inductor("describe")
+            if reply is None:
+                reply = self._examiner.ask("time_eager", False)
+                return Baseline(reply["milliseconds"], reply["baseline"])
+            self._inductor = Baseline(reply["milliseconds"], reply["baseline"], reply["code"])
+        return self._inductor
+
+    def profile(self, kernels: Sequence[Kernel]) -> list[dict[str, float] | None]:
+        region = self.task.region
+        compiling = {kernel: self._compile(kernel, [region]) for kernel in kernels if self._on_gpu}
+        sound = [kernel for kernel, futures in compiling.items() if not _first_fault(futures)]
+        results = dict(zip(sound, profiler.profile(sound, region, self._folder)))
+        return [results.get(kernel) for kernel in kernels]
+
+    def _every_case(self, kernel: Kernel, written: bool) -> Message:
+        if fault := _first_fault(self._compile(kernel, [self.task.region, *self.task.other_lengths])):
+            return {"fault": fault}
+        return self._examiner.ask("every_case", kernel, written)
+
+    @cached_property
+    def _scratch_limit(self) -> int:
+        memory = torch.cuda.get_device_properties(self.task.device).total_memory if self._on_gpu else self._host_limit
+        eager = max(peak_bytes(region) for region in (self.task.region, *self.task.other_lengths))
+        return min(max(_SCRATCH_ALWAYS_ALLOWED, _SCRATCH_MULTIPLE * eager), memory)
+
     def _start(self, stack: ExitStack) -> None:
         device = self.task.device
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="kband-"))
+        self._folder = folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="kband-"))
         self._examiner = Remote(
-            f"examiner {device}", ("open_examiner", folder, self._memory_limit), self._kernel_seconds
+            f"examiner {device}", ("open_examiner", folder, self._memory_limit), self._kernel_seconds, self._host_limit
         )
         remotes = [self._examiner]
         if self._on_gpu:
@@ -145,12 +184,15 @@ class Gate:
 
     def _compile(self, kernel: Kernel, regions: Sequence[Region]) -> Compiling:
         try:
-            calls = [call for region in regions for call in bind(kernel, region).calls]
+            bindings = [bind(kernel, region) for region in regions]
+            scratch = max(sum(buffer.bytes for buffer in binding.buffers) for binding in bindings)
+            if scratch > self._scratch_limit:
+                raise KernelError(f"its buffers take {scratch >> 20} MiB, and the limit is {self._scratch_limit >> 20}")
         except KernelError as error:
             refused: Future[str | None] = Future()
             refused.set_result(str(error))
             return [refused]
-        return [self._pool.submit(call) for call in calls] if self._pool else []
+        return [self._pool.submit(call) for binding in bindings for call in binding.calls] if self._pool else []
 
     def _race(self, kernel: Kernel) -> Verdict:
         ours: list[float] = []
@@ -166,15 +208,28 @@ class Gate:
         return Verdict(milliseconds=statistics.median(ours), baseline_milliseconds=baseline, baseline=name)
 
     def _baseline_round(self) -> Message:
+        reply = self._ask_inductor("race")
+        if reply is None:
+            self._drop_inductor()
+        return reply or self._examiner.ask("time_eager", True)
+
+    def _ask_inductor(self, request: str) -> Message | None:
+        try:
+            if self._baseline is not None and self._baseline.ready_by(self._baseline_deadline, patient=True):
+                return self._baseline.ask(request)
+        except GateError:  # Inductor cannot compile the region, or its code does not fit in memory.
+            self._drop_inductor()
+        return None
+
+    def _drop_inductor(self) -> None:
         if self._baseline is not None:
-            try:
-                if self._baseline.ready_by(self._baseline_deadline):
-                    return self._baseline.ask("race")
-            except GateError:
-                pass  # Inductor cannot compile the region, or its code does not fit in memory.
             self._baseline.kill()
             self._baseline = None
-        return self._examiner.ask("race_eager")
+
+
+def _trial(reply: Message) -> Trial:
+    resources = Resources(**reply["resources"]) if reply.get("resources") else None
+    return Trial(reply.get("fault"), reply.get("error"), reply.get("milliseconds"), resources)
 
 
 def _first_fault(compiling: Compiling) -> str | None:

@@ -7,9 +7,11 @@ from weakref import WeakSet
 
 from torch_kband.kernel.binding import Call
 from torch_kband.measure.channel import Broken, Channel, borrow, shelve
+from torch_kband.measure.environment import host_bytes
 from torch_kband.measure.protocol import GateError
 
 COMPILE_SECONDS = 120.0
+COMPILE_BYTES = 8 << 30
 _MODULE = "torch_kband.measure.compile_worker"
 
 _ready: WeakSet[Channel] = WeakSet()  # the processes that have come up
@@ -51,6 +53,7 @@ class CompilePool:
                 raise GateError(f"a compiler process does not start: {error}") from None
             self._busy.add(channel)
         reusable = False
+        channel.host_limit = min(COMPILE_BYTES, host_bytes() // 2)
         try:
             if channel not in _ready:
                 if channel.receive(COMPILE_SECONDS) is None:

@@ -21,15 +21,31 @@ class Draw(Enum):
     EXTREME = "extreme decay"
     UNIT = "rows of unit length"
     POSITIVE = "positive inputs"
+    LARGE = "inputs 4 times as large"
+    HUGE = "inputs 64 times as large"
+    SMALL = "inputs 1024 times as small"
+    RAISED = "inputs with a high mean"
+    LOWERED = "inputs with a very low mean"
+    REPEATED = "inputs with many equal values"
 
 
 # For formulas that diverge, or leave their domain, on normal values.
 FALLBACKS = (Draw.UNIT, Draw.POSITIVE)
 
+# For kernels that nobody derived. They show shortcuts that are harmless on mild data only.
+_SCALES = {Draw.LARGE: 4.0, Draw.HUGE: 64.0, Draw.SMALL: 2.0**-10}
+_SHIFTS = {Draw.RAISED: 8.0, Draw.LOWERED: -128.0}
+HARD = (*_SCALES, *_SHIFTS, Draw.REPEATED)
+
 # A log gate of -1.4 overflows exp(-cumsum) in a chunk of 64.
 _LOG_DECAYS = {Draw.STRONG: (1.4, 2.0), Draw.EXTREME: (10.0, 20.0)}
 # Which sign of a logit decays strongly depends on the formula, so both are drawn.
 _LOGITS = {Draw.WEAK: 8.0, Draw.STRONG: -8.0, Draw.EXTREME: 2.0}
+
+
+def is_unbounded(role: Role) -> bool:
+    """Whether the hard draws change such an input."""
+    return role.kind in (Kind.DATA, Kind.GATE_LOGIT) or (role.kind is Kind.LOG_GATE and not role.summed)
 
 
 def compact(tensor: torch.Tensor) -> torch.Tensor:
@@ -81,6 +97,8 @@ class Drawer:
             if real is not None and role.limit == 1:
                 return real
             return self._integers(0, role.limit, shape)
+        if draw in HARD and is_unbounded(role):
+            return self._hard(draw, shape, real)
         if role.kind in GATES and draw in _LOGITS:
             return self._gate(draw, shape, role)
         if real is not None and keep_real and _is_varied(real):
@@ -91,6 +109,17 @@ class Drawer:
             return 0.1 + 0.9 * self._uniform(shape)
         values = self._normal(shape)
         return values / values.norm(dim=-1, keepdim=True) if draw is Draw.UNIT else values
+
+    def _hard(self, draw: Draw, shape: tuple[int, ...], real: torch.Tensor | None) -> torch.Tensor:
+        values, sign = self._normal(shape), 0
+        if real is not None and _is_varied(real):
+            # Real inputs can be far milder now than later, so only their sign and a size above 1 are kept.
+            sign = 1 if real.min() >= 0 else -1 if real.max() <= 0 else 0
+            values = values * real.double().square().mean().sqrt().clamp(min=1).float()
+        if draw is Draw.REPEATED:
+            values = values.round().clamp(-1, 1)
+        values = values * _SCALES.get(draw, 1.0) + _SHIFTS.get(draw, 0.0)
+        return sign * values.abs() if sign else values
 
     def _resample(self, real: torch.Tensor) -> torch.Tensor:
         """Whole rows, which keeps unit keys unit."""

@@ -1,6 +1,6 @@
 """The worker's side of the gate: running one kernel on the cases, and timing it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
@@ -17,7 +17,7 @@ from torch_kband.measure.cases import Case, Cases
 from torch_kband.measure.footprint import available_bytes, peak_bytes
 from torch_kband.measure.protocol import GateError, Resources
 from torch_kband.measure.reference import tf32
-from torch_kband.measure.session import Session
+from torch_kband.measure.session import Session, Tell
 from torch_kband.measure.tolerance import Fault
 from torch_kband.region.run import run
 
@@ -27,11 +27,10 @@ _LAUNCH_MILLISECONDS = 2.0  # enough to tell which launch is the longest
 
 
 class Examiner(Session):
-    """Each public method answers one request. `blame` tells the parent when a hang or a crash is the kernel's."""
+    """Each public method answers one request."""
 
-    def __init__(self, folder: str, memory_limit: int | None, blame: Callable[[bool], None]) -> None:
-        super().__init__(folder)
-        self._blame = blame
+    def __init__(self, folder: str, memory_limit: int | None, tell: Tell) -> None:
+        super().__init__(folder, tell)
         self._runners: dict[tuple[Kernel, str], Runner] = {}
         with self.device_turn():
             self._cases = Cases(self.task, memory_limit)
@@ -48,9 +47,11 @@ class Examiner(Session):
             errors = [self._check(kernel, case) for case in cases]
             return {"error": errors[0]} | (self._time(kernel, cases[0]) if self.on_gpu else {})
 
-    def every_case(self, kernel: Kernel) -> Reply:
+    def every_case(self, kernel: Kernel, written: bool) -> Reply:
         with self.device_turn():
             errors = [self._check(kernel, case) for case in self._cases.every()]
+            for case in self._cases.hard() if written else ():
+                self._check(kernel, case)
             return {"error": errors[0]}
 
     def check_again(self, kernel: Kernel) -> Reply:
@@ -77,13 +78,14 @@ class Examiner(Session):
                 arena.check_bounds()
             return {"milliseconds": milliseconds}
 
-    def race_eager(self) -> Reply:
+    def time_eager(self, whole_calls: bool) -> Reply:
         region = self.task.region
+        clock = timing.call_milliseconds if whole_calls else timing.queued_milliseconds
         with self.device_turn(), tf32(region.allow_tf32), suppress(torch.OutOfMemoryError):
             # A run that cannot end would first take all the memory that the user's process has left.
             if peak_bytes(region) <= available_bytes(self.task.device):
                 work = partial(run, region, self._cases.quick()[0].inputs)
-                return {"milliseconds": timing.call_milliseconds(work), "baseline": "eager"}
+                return {"milliseconds": clock(work), "baseline": "eager"}
         return {"milliseconds": timing.eager_bound_milliseconds(region), "baseline": "lower bound"}
 
     def _check(self, kernel: Kernel, case: Case) -> float:
@@ -115,6 +117,10 @@ class Examiner(Session):
         if key not in self._runners:
             self._runners[key] = Runner(kernel, case.region, self.task.device)
         return self._runners[key]
+
+    def _blame(self, kernel_runs: bool) -> None:
+        """Tell the parent whether a hang or a crash is now the kernel's fault."""
+        self.tell({"blame": kernel_runs})
 
     @contextmanager
     def _running(self, what: str) -> Iterator[None]:

@@ -2,14 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from torch_kband.measure.choices import ExpectedChoice, find_choices
+from torch_kband.measure.draws import is_unbounded
 from torch_kband.measure.roles import MASKED, MASKS, Kind, Role
-from torch_kband.measure.tolerance import Expected, ExpectedIntegers, Fault, Unusable, limits_for
+from torch_kband.measure.tolerance import TF32_ROUNDING, Expected, ExpectedIntegers, Fault, Unusable, limits_for
 from torch_kband.region.graph import Region
 from torch_kband.region.run import run
+
+_NORMALISERS = frozenset({"_softmax", "_safe_softmax", "_log_softmax", "logsumexp", "amax"})
+_MOST_SCORES = 2  # each stays in memory to the end of the run
+_FILLS = 1e8  # a score of this size fills a masked place
 
 
 @contextmanager
@@ -52,23 +59,69 @@ class Sampled:
         return torch.cat([row.flatten() / scale for row, scale in zip(rows, self._scales)])
 
 
-Reference = dict[int, Expected | ExpectedIntegers | Sampled]  # by output number; an empty output has none
+# By output number; an empty output has none.
+Reference = dict[int, Expected | ExpectedIntegers | ExpectedChoice | Sampled]
 
 
-def whole_reference(region: Region, inputs: Sequence[torch.Tensor], roles: Sequence[Role], real: bool) -> Reference:
-    reference: dict[int, Expected | ExpectedIntegers] = {}
-    for number, (truth, spec) in enumerate(zip(run(region, _exact(inputs, roles), torch.float64), region.output_specs)):
+def whole_reference(
+    region: Region, inputs: Sequence[torch.Tensor], roles: Sequence[Role], real: bool, hard: bool = False
+) -> Reference:
+    choices, count = find_choices(region), len(region.outputs)
+    with_values = replace(region, outputs=(*region.outputs, *(choice.values for choice in choices.values())))
+    truths = run(with_values, _exact(inputs, roles), torch.float64)
+    reference: dict[int, Expected | ExpectedIntegers | ExpectedChoice] = {}
+    for number, (truth, spec) in enumerate(zip(truths, region.output_specs)):
         if truth.numel() and spec.dtype.is_floating_point:
             reference[number] = Expected(truth, spec.dtype, limits_for(region, spec.dtype), strict=real)
         elif truth.numel():
             reference[number] = ExpectedIntegers(truth)
     with tf32(region.allow_tf32):
-        eager = run(region, inputs)
+        eager = run(with_values, inputs)
+    for (number, choice), values, eager_values in zip(choices.items(), truths[count:], eager[count:]):
+        if not real and (values.isnan().any() or (values.isfinite() & ~eager_values.isfinite()).any()):
+            raise Unusable("the values to choose from are not finite")
+        if number in reference:
+            reference[number] = ExpectedChoice(choice, truths[number], values, eager_values)
     with tf32(False):
-        single = eager if region.precision == torch.float64 else run(region, inputs, torch.float32)
+        if hard:
+            single, least_noise = _disturbed(region, inputs, roles)
+        else:
+            single = eager if region.precision == torch.float64 else run(region, inputs, torch.float32)
     for number, expected in reference.items():
-        expected.calibrate(eager[number], single[number])
+        if hard and isinstance(expected, Expected):
+            expected.calibrate_hard(eager[number], single[number], least_noise)
+        else:
+            expected.calibrate(eager[number], single[number])
     return {**reference}
+
+
+def _disturbed(
+    region: Region, inputs: Sequence[torch.Tensor], roles: Sequence[Role]
+) -> tuple[list[torch.Tensor], float]:
+    """The results for nudged inputs, and one rounding of the largest score in a softmax.
+
+    Eager subtracts a score from itself exactly. A kernel that keeps a log-sum-exp, or computes scores twice, does not.
+    """
+    wide, count = torch.promote_types(region.precision, torch.float32), len(region.outputs)
+    scores = [next(step.refs()) for step in region.steps if step.name in _NORMALISERS][:_MOST_SCORES]
+    results = run(replace(region, outputs=(*region.outputs, *scores)), _nudged(region, inputs, roles), wide)
+    sizes = [x.abs() for x in results[count:] if x.numel()]
+    largest = max((float(x.masked_fill_(~(x < _FILLS), 0).max()) for x in sizes), default=0.0)
+    return results[:count], largest * torch.finfo(wide).eps / 2
+
+
+def _nudged(region: Region, inputs: Sequence[torch.Tensor], roles: Sequence[Role]) -> list[torch.Tensor]:
+    """Each value moved by about one rounding, as by a kernel that scales an operand before a product."""
+    rounding = torch.finfo(region.precision).eps / 2
+    if region.allow_tf32:
+        rounding = max(rounding, TF32_ROUNDING)
+    generator = torch.Generator(inputs[0].device).manual_seed(0)
+
+    def nudge(x: torch.Tensor) -> torch.Tensor:
+        noise = torch.rand(x.shape, generator=generator, device=x.device, dtype=torch.float64)
+        return noise.mul_(2 * rounding).add_(1 - rounding).mul_(x.double())
+
+    return [nudge(x) if is_unbounded(role) else x for x, role in zip(inputs, roles)]
 
 
 def sampled_reference(region: Region, inputs: Sequence[torch.Tensor], roles: Sequence[Role], real: bool) -> Reference:

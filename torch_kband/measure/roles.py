@@ -38,6 +38,7 @@ class Role:
     kind: Kind
     sign: int = -1  # of a log gate: +1 for a rate that the formula negates
     limit: int = 1  # of an index: the values from 0 up to this one are safe
+    summed: bool = True  # of a log gate: False where only an exp suggests it, so it may be any logit
 
 
 def find_roles(region: Region, real: Sequence[torch.Tensor] | None) -> list[Role]:
@@ -130,7 +131,7 @@ def _gate_role(flow: _Flow, number: int, onward: set[str], low: float, high: flo
         return Role(Kind.GATE)
     if first in _SQUASHES or low < 0 < high:
         return Role(Kind.GATE_LOGIT)
-    return Role(Kind.LOG_GATE, sign=1 if high > 0 or (low == 0 and "neg" in names) else -1)
+    return Role(Kind.LOG_GATE, sign=1 if high > 0 or (low == 0 and "neg" in names) else -1, summed=accumulated)
 
 
 def _integer_role(flow: _Flow, number: int) -> Role:

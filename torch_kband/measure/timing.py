@@ -14,6 +14,8 @@ from torch_kband.region.graph import Region
 GPU_TIME_MILLISECONDS = 60.0
 ROUND_MILLISECONDS = 15.0
 _FLUSH_MILLISECONDS = 0.1  # about what one flush of L2 takes
+_CYCLES_A_MILLISECOND = 2e6
+_LONGEST_LEAD = 200.0
 _L2_SPEEDUP = 4  # no L2 cache is this much faster than its card's memory
 
 
@@ -24,14 +26,16 @@ def capture(work: Callable[[], Any]) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def gpu_milliseconds(work: Callable[[], Any], budget: float = GPU_TIME_MILLISECONDS) -> float:
-    """The median time on the device, each run starting with a cold L2 cache."""
+def gpu_milliseconds(work: Callable[[], Any], budget: float = GPU_TIME_MILLISECONDS, lead: float = 0.0) -> float:
+    """The median time on the device, each run starting with a cold L2 cache, after `lead` idle milliseconds."""
     # Filling this also keeps the device busy while the host queues the work.
     flush = torch.empty(_card().L2_cache_size, dtype=torch.int32, device="cuda")
 
     def sample(count: int) -> list[float]:
         events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(count)]
         for start, end in events:
+            if lead:
+                torch.cuda._sleep(int(lead * _CYCLES_A_MILLISECOND))
             flush.zero_()
             start.record()
             work()
@@ -42,7 +46,17 @@ def gpu_milliseconds(work: Callable[[], Any], budget: float = GPU_TIME_MILLISECO
     [first] = sample(1)
     if first > budget:
         return first
-    return statistics.median(sample(max(3, min(300, int(budget / (first + _FLUSH_MILLISECONDS))))))
+    return statistics.median(sample(max(3, min(300, int(budget / (first + lead + _FLUSH_MILLISECONDS))))))
+
+
+def queued_milliseconds(work: Callable[[], Any]) -> float:
+    """GPU time of work that a CUDA graph may not hold: the device is kept waiting until the host has queued it all."""
+    work()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    work()
+    host = (time.perf_counter() - start) * 1e3
+    return gpu_milliseconds(work, lead=min(2 * host + _FLUSH_MILLISECONDS, _LONGEST_LEAD))
 
 
 def call_milliseconds(work: Callable[[], Any]) -> float:

@@ -9,6 +9,7 @@ from torch_kband.region.graph import Region
 
 EAGER_MULTIPLE = 4
 GROSS = 0.25  # an error this large, at the element's scale, is no rounding: the value is lost
+_ANY_FINITE = 1e300
 _FILL = -6e4  # a lowest value under this one fills masked places, and says nothing of the scale
 
 
@@ -49,14 +50,14 @@ class Limits:
 _NARROW = Limits(Errors(2, 16), Errors(5, 64))
 _TF32 = Limits(Errors(4, 32), Errors(10, 128))
 _WIDE = Limits(Errors(128, 1024), Errors(2048, 24576))
-_TF32_ROUNDING = 2.0**-10  # tensor cores truncate
+TF32_ROUNDING = 2.0**-10  # tensor cores truncate
 
 
 def limits_for(region: Region, output: torch.dtype) -> Limits:
     dtypes = [region.precision, output] if output.is_floating_point else [region.precision]
     choices = [(_NARROW if dtype.itemsize <= 2 else _WIDE, torch.finfo(dtype).eps / 2) for dtype in dtypes]
     if region.allow_tf32 and region.precision == torch.float32:
-        choices.append((_TF32, _TF32_ROUNDING))
+        choices.append((_TF32, TF32_ROUNDING))
     limits, rounding = max(choices, key=lambda choice: choice[1])
     return Limits(limits.floor.times(rounding), limits.cap.times(rounding))
 
@@ -106,6 +107,16 @@ class Expected:
         either = destroyed | self._rows_over(eager_gap, GROSS)
         if either.any():
             self._eager, self._either = eager, either
+
+    def calibrate_hard(self, eager: torch.Tensor, nudged: torch.Tensor, least: float) -> None:
+        """On a hard draw, rounding alone can move a result far. `nudged` is the result for inputs one rounding off."""
+        both = [self._errors(self._gap(torch.atleast_1d(x), self.truth)) for x in (eager, nudged)]
+        noise, cap = Errors(max(least, *(x.rms for x in both)), max(x.largest for x in both)), self.limits.cap
+        if not math.isfinite(noise.rms + noise.largest):
+            raise Unusable("eager is not finite")
+        if not noise.times(EAGER_MULTIPLE).within(cap):
+            # Single elements then tell little, but they must still be finite.
+            self.bound = Errors(max(EAGER_MULTIPLE * noise.rms, cap.rms), _ANY_FINITE)
 
     def check(self, output: torch.Tensor) -> float:
         """The relative RMS error, or a `Fault`."""

@@ -21,11 +21,11 @@ def main() -> None:
         nonlocal session
         if request == "open_examiner":
             folder, memory_limit = arguments
-            session = Examiner(folder, memory_limit, lambda blame: server.send({"blame": blame}))
+            session = Examiner(folder, memory_limit, server.send)
         elif request == "open_baseline":
-            from torch_kband.measure.baseline import Baseline
+            from torch_kband.measure.baseline import InductorSession
 
-            session = Baseline(*arguments)
+            session = InductorSession(arguments[0], server.send)
         elif request == "close":
             session = None
             release_memory()
