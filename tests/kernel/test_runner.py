@@ -201,8 +201,8 @@ def test_compiles_for_a_gpu_after_interpreting(tmp_path, monkeypatch):
     assert (compiled.threads, compiled.spills) == (128, 0)
     assert 16 <= compiled.registers <= 255
     assert compiled.shared_bytes > 0
-    with pytest.raises(KernelError, match=r"(?s)does not compile.*missing"):
-        compile_kernel(tile_kernel("z = missing(x)"), runner.region, GPUTarget("cuda", 90, 32))
+    with pytest.raises(KernelError, match=r"(?s)does not compile.*power of 2"):
+        compile_kernel(tile_kernel("z = tl.arange(0, 3)"), runner.region, GPUTarget("cuda", 90, 32))
 
 
 @pytest.mark.gpu

@@ -168,7 +168,7 @@ def _read_cubin(cubin: bytes, *command: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        return subprocess.check_output([*command, file.name], text=True)
+        return subprocess.check_output([*command, file.name], text=True, stderr=subprocess.PIPE)
 
 
 def _amd_register_use(amdgcn: str) -> tuple[int, int]:

@@ -13,8 +13,10 @@ from torch_kband.search.techniques.technique import (
     CHANGES,
     LISTINGS,
     RESOURCES,
+    SIDES,
     Evidence,
-    Input,
+    Operand,
+    Operands,
     Pack,
     PackError,
     Technique,
@@ -24,7 +26,7 @@ FORMAT = 1
 BUILT_IN = Path(__file__).with_name("packs")
 MANIFEST, DESCRIPTION = "pack.toml", "technique.toml"
 PROSE_CHARACTERS = 8000  # the summary and all notes, which go into every prompt
-LARGEST_INPUT = 1 << 28
+LARGEST_TENSOR = 1 << 28
 
 
 def read_packs(folder: Path) -> list[Pack]:
@@ -89,17 +91,14 @@ def _borrowed(entry: Table) -> Technique:
 
 
 def _read_technique(folder: Path) -> Technique:
-    keys = ("note", "strategies", "reference", "inputs", "sizes", "evidence", "interpret")
+    keys = ("note", "strategies", "reference", "inputs", "outputs", "sizes", "evidence", "interpret")
     table = Table.read(folder / DESCRIPTION, keys)
     sizes = table.get("sizes", dict, {})
     for name, pair in sizes.items():
         if not (type(pair) is list and len(pair) == 2 and all(type(size) is int for size in pair)):
             raise table.error(f"size {name} must be two whole numbers: for the interpreter, and for a GPU")
-    entries = table.tables("inputs", ("dtype", "shape", "between"))
-    small, full = (
-        tuple(_input(entry, {name: pair[which] for name, pair in sizes.items()}) for entry in entries)
-        for which in (0, 1)
-    )
+    small, large = (_operands(table, {name: pair[which] for name, pair in sizes.items()}) for which in (0, 1))
+    interpreted = table.items("interpret", str, False) if "interpret" in table.values else SIDES
     return Technique(
         name=folder.name,
         folder=folder,
@@ -108,14 +107,21 @@ def _read_technique(folder: Path) -> Technique:
         before=read_text(folder / "before.py"),
         after=read_text(folder / "after.py"),
         reference=table.get("reference", str),
-        inputs=full,
-        small_inputs=small,
+        large=large,
+        small=small,
         evidence=_evidence(table),
-        interpret=table.get("interpret", bool, True),
+        interpret=tuple(table.choice("kernel", side, SIDES) for side in interpreted),
     )
 
 
-def _input(entry: Table, sizes: dict[str, int]) -> Input:
+def _operands(table: Table, sizes: dict[str, int]) -> Operands:
+    return Operands(
+        tuple(_operand(entry, sizes, drawn=True) for entry in table.tables("inputs", ("dtype", "shape", "between"))),
+        tuple(_operand(entry, sizes, drawn=False) for entry in table.tables("outputs", ("dtype", "shape"))),
+    )
+
+
+def _operand(entry: Table, sizes: dict[str, int], drawn: bool) -> Operand:
     def number(value: Any) -> int:
         if type(value) is int:
             return value
@@ -125,14 +131,14 @@ def _input(entry: Table, sizes: dict[str, int]) -> Input:
 
     dtype = entry.choice("dtype", entry.get("dtype", str), ELEMENT_TYPES)
     shape = tuple(map(number, entry.get("shape", list)))
-    if min(shape, default=1) < 1 or math.prod(shape) > LARGEST_INPUT:
-        raise entry.error(f"shape {list(shape)} must have from 1 to {LARGEST_INPUT} elements")
-    if "float" in dtype and "between" not in entry.values:
-        return Input(dtype, shape)
+    if min(shape, default=1) < 1 or math.prod(shape) > LARGEST_TENSOR:
+        raise entry.error(f"shape {list(shape)} must have from 1 to {LARGEST_TENSOR} elements")
+    if not drawn or ("float" in dtype and "between" not in entry.values):
+        return Operand(dtype, shape)
     bounds = [number(value) for value in entry.get("between", list)]
     if len(bounds) != 2 or bounds[0] >= bounds[1]:
         raise entry.error("between must be the lowest value and one past the highest")
-    return Input(dtype, shape, (bounds[0], bounds[1]))
+    return Operand(dtype, shape, (bounds[0], bounds[1]))
 
 
 def _evidence(table: Table) -> tuple[Evidence, ...]:

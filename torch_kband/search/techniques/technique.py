@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+SIDES = ("before", "after")
 LISTINGS = ("ptx", "sass", "amdgcn")
 RESOURCES = ("registers", "spills", "shared_bytes", "programs", "launches", "buffer_bytes")
 CHANGES = ("appears", "disappears", "rises", "falls")
@@ -33,12 +34,18 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Input:
-    """A contiguous tensor of random values: normal, or whole numbers from `between[0]` up to under `between[1]`."""
+class Operand:
+    """A contiguous tensor. An input is random: normal, or whole numbers from `between[0]` to under `between[1]`."""
 
     dtype: str
     shape: tuple[int, ...]
     between: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Operands:
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
 
 
 @dataclass(frozen=True)
@@ -50,10 +57,10 @@ class Technique:
     before: str
     after: str
     reference: str
-    inputs: tuple[Input, ...]  # for a GPU
-    small_inputs: tuple[Input, ...]  # for the interpreter
+    large: Operands  # for a GPU
+    small: Operands  # for the interpreter
     evidence: tuple[Evidence, ...]
-    interpret: bool = True  # False if the after kernel uses something that Triton's interpreter lacks
+    interpret: tuple[str, ...] = SIDES  # the kernels that Triton's interpreter can run
 
 
 @dataclass(frozen=True)

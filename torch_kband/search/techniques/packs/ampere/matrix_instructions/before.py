@@ -7,7 +7,7 @@ def best_match(x, y, out, D: tl.constexpr, N: tl.constexpr, BM: tl.constexpr):
     i, d = tl.program_id(0) * BM + tl.arange(0, BM), tl.arange(0, D)
     rows = tl.load(x + i[:, None] * D + d[None, :])
     columns = tl.load(y + tl.arange(0, N)[None, :] * D + d[:, None])
-    s = tl.sum(rows.to(tl.float32)[:, :, None] * columns.to(tl.float32)[None, :, :], 1)
+    s = tl.sum(rows.to(tl.float32)[:, None, :] * tl.trans(columns).to(tl.float32)[None, :, :], 2)
     tl.store(out + i, tl.max(s, 1))
 
 

@@ -6,9 +6,9 @@ import triton.language as tl
 def soften(x, out, D: tl.constexpr, BM: tl.constexpr):
     at = (tl.program_id(0) * BM + tl.arange(0, BM)[:, None]) * D + tl.arange(0, D)[None, :]
     rows = tl.load(x + at).to(tl.float32)
-    for _ in range(8):
+    for _ in range(4):
         weights = tl.exp(rows / 3)
-        rows -= weights / tl.sum(weights, 1)[:, None]
+        rows -= weights * 16 / tl.sum(weights, 1)[:, None]
     tl.store(out + at, rows)
 
 

@@ -6,10 +6,9 @@ import triton.language as tl
 def recentre(x, out, D: tl.constexpr):
     at = tl.program_id(0) * D + tl.arange(0, D)
     row = tl.load(x + at).to(tl.float32)
-    centre = tl.zeros((), tl.float32)
-    for _ in range(12):
-        centre += tl.sum(tl.clamp(row - centre, -1.0, 1.0), 0) / D
-    tl.store(out + at, row - centre)
+    for _ in range(4):
+        row -= tl.sum(tl.clamp(row, -1.0, 1.0), 0) / D
+    tl.store(out + at, row)
 
 
 def plan(in0, out0):
