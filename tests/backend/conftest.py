@@ -1,17 +1,25 @@
 """The backend with the first derived kernel in place of a search, for tests of the graph side alone."""
 
+from dataclasses import dataclass
+
 import pytest
 import torch
 
-from torch_kband.backend import entry, pipeline
+from torch_kband.backend import entry, pipeline, splice
 from torch_kband.backend.report import Cause, Kept
 from torch_kband.formula.errors import Unsupported
 from torch_kband.lower.space import DerivedSpace
+from torch_kband.region.run import run
 
 
 class Ungated:
     def __init__(self):
-        self.regions, self.keys, self.examples = [], [], []
+        self.regions, self.requests, self.examples = [], [], []
+        self.stands_in = False  # whether a region that is not lifted is replaced too, by a call that runs it eagerly
+
+    @property
+    def keys(self):
+        return [request.region.key for request in self.requests]
 
     def compile(self, function, dynamic=False, **options):
         return torch.compile(function, backend="kband", dynamic=dynamic, **options)
@@ -24,25 +32,50 @@ class Ungated:
             assert outcome == words if words == "replaced" else words in outcome, actual
 
 
+@dataclass
+class StandIn:
+    """Like a kernel, it reads all its inputs at one moment, relies on their layout and gives fresh outputs."""
+
+    region: object
+    source = digest = "stand-in"
+
+    def __call__(self, *inputs):
+        for x, spec in zip(inputs, self.region.inputs, strict=True):
+            assert (x.shape, x.dtype) == (spec.shape, spec.dtype)
+        results = zip(self.region.output_specs, run(self.region, inputs))
+        return [spec.empty(result.device).copy_(result) for spec, result in results]
+
+
 @pytest.fixture
 def ungated(interpreted, monkeypatch):
-    backend, replace_regions = Ungated(), entry.replace_regions
+    backend, replace_regions, runner = Ungated(), entry.replace_regions, splice.Runner
 
-    def first_kernel(attempt, cut):
+    def first_kernel(request, report, note):
+        backend.requests.append(request)
         try:
-            space = DerivedSpace(cut.region)
+            if request.unlifted:
+                raise Unsupported(request.unlifted)
+            space = DerivedSpace(request.region)
+            kernel = space.build(space.starts()[0])
         except Unsupported as error:
-            raise Kept(Cause.NOT_LIFTED, str(error)) from None
-        backend.keys.append(cut.region.key)
-        job = attempt.job
-        backend.examples.append(pipeline.real_inputs(job.module, job.arguments, attempt.operations, cut))
-        return space.build(space.starts()[0])
+            if not backend.stands_in:
+                raise Kept(Cause.NOT_LIFTED, str(error)) from None
+            kernel = StandIn(request.region)
+        backend.examples.append(request.real_inputs())
+        return kernel
 
     def recorded(*args, **kwargs):
         regions = replace_regions(*args, **kwargs)
         backend.regions += regions
         return regions
 
-    monkeypatch.setattr(pipeline._Attempt, "_kernel", first_kernel)
+    monkeypatch.setattr(pipeline, "resolve", first_kernel)
+    monkeypatch.setattr(splice, "Runner", lambda x, *rest: x if isinstance(x, StandIn) else runner(x, *rest))
     monkeypatch.setattr(entry, "replace_regions", recorded)
     return backend
+
+
+@pytest.fixture
+def standing_in(ungated):
+    ungated.stands_in = True
+    return ungated

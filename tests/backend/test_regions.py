@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks import workloads
-from tests.checks import assert_matches, compiled, statuses
+from tests.backend.graphs import assert_same_effects, attend, draw, future, weights
+from tests.checks import assert_matches
 
 CASES = {}  # name: (function, what becomes of each region: "replaced", or words from the reason it is kept)
 REPLACED = "replaced"
@@ -22,22 +22,6 @@ def case(*outcomes):
         return function
 
     return register
-
-
-def draw(shape=(2, 3, 20, 8), count=3):
-    return [torch.randn(shape) for _ in range(count)]
-
-
-def future(q):
-    return torch.ones(q.shape[-2], q.shape[-2], dtype=torch.bool, device=q.device).triu(1)
-
-
-def weights(q, k):
-    return (q @ k.mT / math.sqrt(q.shape[-1])).masked_fill(future(q), -math.inf).softmax(-1)
-
-
-def attend(q, k, v):
-    return weights(q, k) @ v
 
 
 @torch.library.custom_op("kband_tests::clear_first_column", mutates_args=["x"])
@@ -364,7 +348,7 @@ def graph_break_between(q, k, v):
     return attend(out, k, v)
 
 
-@case("itself is a result")
+@case("itself is a result", "does not build one score matrix")
 def graph_break_inside(q, k, v):
     scores = q @ k.mT
     torch._dynamo.graph_break()
@@ -390,22 +374,6 @@ def mapped(q, k, v):
 def forward_derivative(q, k, v):
     with torch.autograd.forward_ad.dual_level():
         return tuple(torch.autograd.forward_ad.unpack_dual(attend(torch.autograd.forward_ad.make_dual(q, v), k, v)))
-
-
-def sharing(tensors):
-    return [[a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr() for a in tensors] for b in tensors]
-
-
-def assert_same_effects(backend, function, **options):
-    """Results, their strides and aliases, the inputs afterwards and the random state are all eager's."""
-    seen = []
-    for variant in (backend.compile(function, **options), function):
-        torch.manual_seed(0)
-        inputs = draw()
-        tensors = [*tree_leaves(variant(*inputs)), *inputs]
-        seen.append((tensors, [x.stride() for x in tensors], sharing(tensors), torch.rand(1)))
-    assert_matches(seen[0][0], seen[1][0])
-    assert seen[0][1:] == seen[1][1:]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -478,104 +446,6 @@ def test_draws_from_a_given_generator_happen_once(ungated):
     assert_matches(actual, function(*inputs))
 
 
-def autocast_inside(q, k, v):
-    with torch.autocast("cpu", torch.bfloat16):
-        return attend(q, k, v)
-
-
-def autocast_off_inside(q, k, v):
-    with torch.autocast("cpu", enabled=False):
-        return attend(q, k, v)
-
-
-def autocast_across_a_break(q, k, v):
-    with torch.autocast("cpu", torch.bfloat16):
-        q = q + 1
-        torch._dynamo.graph_break()
-        return attend(q - 1, k, v)
-
-
-def autocast_around_a_checkpoint(q, k, v):
-    with torch.autocast("cpu", torch.bfloat16):
-        return checkpoint(attend, q, k, v, use_reentrant=False)
-
-
-@pytest.mark.parametrize(
-    ("function", "outside", "dtype"),
-    [
-        (attend, True, torch.bfloat16),
-        (autocast_inside, False, torch.bfloat16),
-        (autocast_off_inside, True, torch.float32),
-        (autocast_across_a_break, False, torch.bfloat16),
-        (autocast_around_a_checkpoint, False, torch.bfloat16),
-    ],
-)
-def test_autocast_sets_the_precision(function, outside, dtype, ungated):
-    inputs = draw()
-    with torch.autocast("cpu", torch.bfloat16, enabled=outside):
-        actual = ungated.compile(function)(*inputs)
-    ungated.assert_outcomes(REPLACED)
-    assert actual.dtype == dtype
-    assert_matches(actual, attend(*inputs), dtype)
-
-
-def test_inference_mode(ungated):
-    with torch.inference_mode():
-        assert_same_effects(ungated, cache_written)
-    ungated.assert_outcomes(REPLACED)
-
-
-def with_a_frozen_part(q, k, v):
-    with torch.no_grad():
-        target = attend(q, k, v)
-    return attend(q * target, k, v)
-
-
-def with_frozen_weights(q, k, v):
-    with torch.no_grad():
-        p = weights(q, k)
-    return p @ v + q + k
-
-
-def with_a_detached_part(q, k, v):
-    return attend(q, k, v).detach() * q + k + v
-
-
-@pytest.mark.parametrize(
-    ("function", "outcomes"),
-    [
-        (attend, ["gradients"]),
-        (checkpointed, ["gradients"]),
-        (with_a_frozen_part, [REPLACED, "gradients"]),
-        (with_frozen_weights, ["gradients"]),
-        (with_a_detached_part, ["gradients"]),
-    ],
-)
-def test_gradients_are_eagers(function, outcomes, ungated):
-    inputs = [x.requires_grad_() for x in draw()]
-    actual = torch.autograd.grad(ungated.compile(function)(*inputs).square().sum(), inputs)
-    assert_matches(actual, torch.autograd.grad(function(*inputs).square().sum(), inputs))
-    ungated.assert_outcomes(*outcomes)
-
-
-@pytest.mark.parametrize(("dynamic", "outcomes"), [(True, ["dynamic"]), (None, [REPLACED, "dynamic"])])
-def test_dynamic_shapes_are_kept(dynamic, outcomes, ungated):
-    function = ungated.compile(attend, dynamic=dynamic)
-    for time in (20, 24, 31):
-        inputs = draw((2, 3, time, 8))
-        assert_matches(function(*inputs), attend(*inputs))
-    ungated.assert_outcomes(*outcomes)
-
-
-def test_a_changing_number_is_never_baked_in(ungated):
-    def function(q, k, v, scale):
-        return (q @ k.mT * scale).softmax(-1) @ v
-
-    inputs, variant = draw(), ungated.compile(function, dynamic=None)
-    for scale in (0.1, 0.2, 0.3):
-        assert_matches(variant(*inputs, scale), function(*inputs, scale))
-
-
 @pytest.mark.parametrize(
     ("name", "time"),
     [("gated_linear", 12), ("delta_rule", 12)]
@@ -587,18 +457,6 @@ def test_an_unrolled_loop_is_one_kept_region_at_most(name, time, ungated):
     inputs = workloads.make_inputs(function, 2, 2, time, 16, torch.float32, "cpu")
     assert_matches(ungated.compile(function)(*inputs), function(*inputs))
     assert [region.status for region in ungated.regions] in ([], ["kept"])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_a_scalar_on_the_cpu_is_moved_to_the_kernel(dtype, on_gpu):
-    def function(q, k, v, temperature):
-        return (q @ k.mT / temperature).softmax(-1) @ v
-
-    inputs = [*(x.cuda() for x in draw((2, 8, 2048, 32))), torch.tensor(5.0, dtype=dtype)]
-    ((status, detail),) = statuses(function, *inputs)
-    assert status == "replaced" or detail.startswith("is not faster")
-    assert_matches(compiled(function)(*inputs), function(*inputs))
 
 
 def test_a_kept_attention_on_matrices_is_still_reported(ungated):

@@ -17,8 +17,10 @@ def test_a_round_trip_through_strict_json_keeps_the_key(name):
 
 @pytest.mark.parametrize(
     "operator",
-    ["add_.Tensor", "add.out", "rand_like.default", "from_file.default", "_print.default", "nothing.default"]
-    + ["__class__.__init__", "add.op", "add.", "_local_scalar_dense.default"],
+    [
+        *("add_.Tensor", "add.out", "rand_like.default", "from_file.default", "_print.default", "nothing.default"),
+        *("__class__.__init__", "add.op", "add.", "_local_scalar_dense.default"),
+    ],
 )
 def test_only_functional_operators_are_read(operator):
     region, _ = region_and_inputs("ranks")

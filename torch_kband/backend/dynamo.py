@@ -150,3 +150,7 @@ def code_being_compiled() -> CodeType:
 def forget(code: CodeType) -> None:
     """Drop Dynamo's compiled versions of a function, so that they do not count towards its recompile limit."""
     torch._dynamo.eval_frame.reset_code(code)
+
+
+def stall_gpu(cycles: int) -> None:
+    torch.cuda._sleep(cycles)

@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from torch_kband.backend import dynamo
 from torch_kband.backend.meaning import narrowed
-from torch_kband.backend.operations import IN_PLACE, Operation
+from torch_kband.backend.operations import IN_PLACE, Operation, located
 from torch_kband.backend.regions import Candidate
 from torch_kband.backend.report import Cause, Kept
 from torch_kband.region.graph import Region, chained
@@ -20,31 +20,44 @@ class Cut:
     members: list[Operation]
     inputs: list[Operation]  # a scalar among them may have to move to the region's device and dtype
     outputs: list[Operation]
+    views: list[Operation]  # of outputs, to be taken again after the kernel's call
     before: Node  # the kernel's call goes just before this
 
 
 def extract(candidate: Candidate, operations: list[Operation]) -> Cut:
     """Raises `Kept` if one call cannot stand for the candidate in the graph as it now is."""
-    members = sorted(candidate.members, key=lambda member: member.position)
-    inputs = list(dict.fromkeys(x for member in members for x in member.operands if x not in candidate.members))
-    outputs = [x for x in members if x in candidate.results and not candidate.members.issuperset(x.users)]
+    members, inputs, outputs = _parts(candidate)
     _check_kind(candidate, members, outputs)
     device = dynamo.example(candidate.seed.node).device
     moved = [x for x in inputs if x.spec and not x.spec.shape]
     if any(dynamo.example(x.node).device != device for x in (*inputs, *outputs) if x not in moved):
         raise Kept(Cause.NOT_LIFTED, "its tensors are on more than one device")
-    before = _place(members, inputs, outputs)
+    views = [member for member in members if member in candidate.views]
+    shapes = [x for view in views for x in view.operands if x not in (*outputs, *views)]  # as `view_as` reads one
+    before = _place(members, inputs + shapes, outputs + views)
     _check_memory(candidate, outputs, before, [x for x in operations if x.written and x.node.graph is before.graph])
+    return Cut(region_of(candidate), device, members, inputs, outputs, views, before)
 
+
+def region_of(candidate: Candidate) -> Region:
+    """Of a candidate without a problem. It is the same before and after any splice."""
+    members, inputs, outputs = _parts(candidate)
     numbers = {operation: number for number, operation in enumerate([*inputs, *members])}
     parts = [(x.meaning.trace.region, [numbers[operand] for operand in x.operands]) for x in members if x.meaning.trace]
-    region = chained([narrowed(x.spec) for x in inputs if x.spec], parts, [numbers[output] for output in outputs])
-    return Cut(region, device, members, inputs, outputs, before)
+    calls = [member.call for member in members] if candidate.unlifted else []
+    return chained([narrowed(x.spec) for x in inputs if x.spec], parts, [numbers[x] for x in outputs], calls)
+
+
+def _parts(candidate: Candidate) -> tuple[list[Operation], list[Operation], list[Operation]]:
+    """Its members, inputs and outputs, in the graph's order."""
+    members = sorted(candidate.members, key=lambda member: member.position)
+    inputs = list(dict.fromkeys(x for member in members for x in member.operands if x not in candidate.members))
+    inner = candidate.members - candidate.views
+    return members, inputs, [x for x in members if x in candidate.results and not inner.issuperset(x.users)]
 
 
 def _at(problem: str, operation: Operation | None) -> Kept:
-    line = operation and dynamo.line_of(operation.node)
-    return Kept(Cause.NOT_LIFTED, problem + (f" (line {line.number}: {line.code})" if line else ""))
+    return Kept(Cause.NOT_LIFTED, located(problem, operation))
 
 
 def _check_kind(candidate: Candidate, members: list[Operation], outputs: list[Operation]) -> None:

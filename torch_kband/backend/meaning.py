@@ -20,7 +20,7 @@ from torch_kband.region.trace import Trace, Untraceable, trace
 Dims = frozenset[int]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Meaning:
     """What a call does. Equal calls share one."""
 
@@ -28,6 +28,7 @@ class Meaning:
     element: Expr | None = None  # of the result; None if it does not lift
     indices: tuple[Expr, ...] = ()
     problem: str | None = None
+    is_exact: bool = False  # running the trace gives the call's one tensor, whether or not it lifts
 
     def dims_of(self, expr: Expr) -> Dims:
         return frozenset(
@@ -140,5 +141,5 @@ def _lifted(
     try:
         (output,) = lift(traced.region)
     except Unsupported as error:
-        return Meaning(traced, problem=str(error))
-    return Meaning(traced, output.value, output.target.indices)
+        return Meaning(traced, problem=str(error), is_exact=True)
+    return Meaning(traced, output.value, output.target.indices, is_exact=True)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from math import prod
+from operator import getitem
 from typing import Any
 
 from torch.fx import Graph, Node
@@ -22,6 +23,7 @@ class Operation:
     memory: int | None
     operands: list["Operation"]
     obstacle: str | None  # why no kernel can be called from where it stands
+    call: Node  # the same for all results of one call, also after a splice
     users: list["Operation"] = field(default_factory=list)
     meaning: Meaning = field(default=Meaning(None, problem="it is an input"))
     problem: str | None = "it is an input"  # why it cannot be part of a region
@@ -39,9 +41,19 @@ class Operation:
         return self.meaning.remaps and not self.written and any(x.memory == self.memory for x in self.operands)
 
     @property
+    def base(self) -> "Operation | None":
+        """The operand that it is another name or a view of, whether or not there is a rule for that view."""
+        return None if self.written else next((x for x in self.operands if x.memory == self.memory), None)
+
+    @property
     def reader(self) -> Node:
         """The node that reads its operands: an earlier one if it takes one result of a call that has several."""
         return next(filter(dynamo.is_unpacked, self.node.all_input_nodes), self.node)
+
+
+def located(problem: str, operation: Operation | None) -> str:
+    line = operation and dynamo.line_of(operation.node)
+    return problem + (f" (line {line.number}: {line.code})" if line else "")
 
 
 def read_graph(graph: Graph) -> list[Operation]:
@@ -88,7 +100,8 @@ class _Reader:
         tensor = dynamo.is_tensor(node)
         spec, memory = (dynamo.spec_of(node), dynamo.memory_of(node)) if tensor else (None, None)
         operands = [self.operations[source] for source in tensor_sources(node)]
-        new = self.operations[node] = Operation(node, len(self.operations), spec, memory, operands, obstacle)
+        call = next(filter(dynamo.is_unpacked, node.all_input_nodes), node) if node.target is getitem else node
+        new = self.operations[node] = Operation(node, len(self.operations), spec, memory, operands, obstacle, call)
         new.writers = self.writers[node.graph, memory]
         if node.op not in ("placeholder", "get_attr"):
             new.meaning = meaning_of(node, [x.spec for x in operands], spec, autocasts, self.meanings)
@@ -118,7 +131,7 @@ class _Reader:
     def _is_plain_update(self, update: Operation) -> bool:
         """Whether an in-place call can be read as making a new tensor: nothing sees the old one afterwards."""
         target, *others = update.written
-        if any(other is not target for other in others) or not update.meaning.element:
+        if any(other is not target for other in others) or not update.meaning.is_exact:
             return False
         if (update.memory, update.spec) != (target.memory, target.spec):
             return False

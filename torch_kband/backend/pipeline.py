@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,9 @@ from torch_kband.backend.operations import Operation, read_graph
 from torch_kband.backend.regions import Candidate, find_candidates
 from torch_kband.backend.report import Cause, Kept, RegionReport
 from torch_kband.backend.resolve import Request, give_up, resolve
+from torch_kband.backend.shares import Shares
 from torch_kband.backend.splice import splice
+from torch_kband.backend.unlifted import with_unlifted
 from torch_kband.kernel.plan import Kernel
 from torch_kband.settings import Settings
 
@@ -36,33 +38,39 @@ class Job:
 def replace_regions(job: Job) -> list[RegionReport]:
     """Edits the graph in place. Whatever goes wrong, it still computes the same."""
     troubles: dict[str, BaseException | None] = {}
-    reports = []
+    operations: list[Operation] = []
+    candidates: list[Candidate] = []
     try:
         operations = read_graph(job.module.graph)
         candidates = find_candidates(operations)
+        candidates = with_unlifted(operations, candidates)
     except Exception as error:
-        operations, candidates, troubles = [], [], {f"cannot read the graph: {error!r}": error}
-    for candidate in candidates:
-        reports.append(_Attempt(job, operations, candidate, troubles).run())
+        troubles[f"cannot read the graph: {error!r}"] = error
+    editor = _Editor(job, operations, Shares(operations, candidates), troubles)
+    reports = [editor.attempt(candidate) for candidate in candidates]
     job.module.recompile()
     for message, cause in troubles.items():
         give_up(job.settings, message, cause)
     return reports
 
 
-class _Attempt:
+class _Editor:
     def __init__(
-        self, job: Job, operations: list[Operation], candidate: Candidate, troubles: dict[str, BaseException | None]
+        self, job: Job, operations: list[Operation], shares: Shares, troubles: dict[str, BaseException | None]
     ) -> None:
-        self.job, self.operations, self.candidate, self.troubles = job, operations, candidate, troubles
-        self.report = RegionReport(str(dynamo.line_of(candidate.seed.node) or "unknown line"))
+        self.job, self.operations, self.shares, self.troubles = job, operations, shares, troubles
+        self.resolved: dict[Any, tuple[Kernel | Exception, RegionReport]] = {}
 
-    def run(self) -> RegionReport:
-        report, started, cut, kernel = self.report, time.monotonic(), None, None
+    def attempt(self, candidate: Candidate) -> RegionReport:
+        report = RegionReport(str(dynamo.line_of(candidate.seed.node) or "unknown line"))
+        started, cut, kernel = time.monotonic(), None, None
         try:
-            self._check_worth()
-            cut = extract(self.candidate, self.operations)
-            kernel = self._kernel(cut)
+            self._check_worth(candidate)
+            cut = extract(candidate, self.operations)
+            outcome, report = self._resolve_once(cut, candidate.unlifted, report)
+            if isinstance(outcome, Exception):
+                raise outcome
+            kernel = outcome
             splice(self.job.module.graph, cut, kernel)
             # Escaped, because a line break in the user's file name would end the comment.
             report.source = f"# {report.short_line.encode('unicode_escape').decode()}\n{kernel.source}"
@@ -83,22 +91,36 @@ class _Attempt:
     def _note(self, error: Exception) -> None:
         self.troubles[str(error)] = error
 
-    def _check_worth(self) -> None:
-        device = dynamo.example(self.candidate.seed.node).device
-        if device.type == "cuda" and self.candidate.cost < MIN_ELEMENTS:
-            raise Kept(Cause.TOO_SMALL, f"its score matrix has fewer than {MIN_ELEMENTS:,} entries")
+    def _check_worth(self, candidate: Candidate) -> None:
+        device = dynamo.example(candidate.seed.node).device
+        if device.type == "cuda" and candidate.cost < MIN_ELEMENTS:
+            subject = "its operations read" if candidate.unlifted else "its score matrix has"
+            raise Kept(Cause.TOO_SMALL, f"{subject} fewer than {MIN_ELEMENTS:,} entries")
         if device.type != "cuda" and not (device.type == "cpu" and self.job.settings.interpret):
             raise Kept(Cause.NO_GPU, f"its tensors are on {device.type}; KBAND_INTERPRET=1 interprets kernels on a CPU")
 
-    def _kernel(self, cut: Cut) -> Kernel:
-        job, report = self.job, self.report
+    def _resolve_once(
+        self, cut: Cut, unlifted: str | None, report: RegionReport
+    ) -> tuple[Kernel | Exception, RegionReport]:
+        """Equal regions of a graph share one outcome, a failure too."""
+        job, key = self.job, (cut.region.key, cut.device, unlifted)
+        if key in self.resolved:
+            outcome, first = self.resolved[key]
+            return outcome, replace(first, line=report.line, cached=first.cached or first.trials > 0)
         inputs = partial(real_inputs, job.module, job.arguments, self.operations, cut)
-        request = Request(cut.region, cut.device, report.short_line, inputs, job.settings, job.inductor_options)
-        entry, report.cached = resolve(request, self._note)
-        report.lowering, report.schedule, report.error = entry.lowering, entry.schedule, entry.error
-        report.milliseconds, report.baseline_milliseconds = entry.milliseconds, entry.baseline_milliseconds
-        report.baseline, report.trials = entry.baseline, entry.trials
-        if entry.loss:
-            raise Kept(Cause.SLOWER if entry.loss.kind == "slower" else Cause.FAILED_GATE, entry.loss.text)
-        assert entry.kernel is not None
-        return entry.kernel
+        request = Request(
+            cut.region,
+            cut.device,
+            report.short_line,
+            inputs,
+            job.settings,
+            job.inductor_options,
+            share=partial(self.shares.of, cut.region),
+            unlifted=unlifted,
+        )
+        try:
+            outcome = resolve(request, report, self._note)
+        except Exception as error:
+            outcome = error
+        self.resolved[key] = outcome, replace(report)
+        return outcome, report

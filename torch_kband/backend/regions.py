@@ -16,7 +16,7 @@ MAX_OPERATIONS = 300
 MAX_REDUCTIONS = 8
 
 
-@dataclass
+@dataclass(eq=False)
 class Candidate:
     seed: Operation
     members: set[Operation] = field(default_factory=set)
@@ -24,10 +24,14 @@ class Candidate:
     results: set[Operation] = field(default_factory=set)  # the members that follow from the seed and are not wide
     problem: str | None = None
     culprit: Operation | None = None
+    unlifted: str | None = None  # why the compiler has no kernel for it, though another may stand in its place
+    views: set[Operation] = field(default_factory=set)  # members that others need too, and that view its results
 
     @property
     def cost(self) -> int:
-        """Elements of the largest temporary."""
+        """Elements of the score matrix, or if it is not lifted, of all that its operations read."""
+        if self.unlifted:
+            return sum(operand.elements for result in self.results for operand in result.operands)
         return max(operation.elements for operation in self.wide)
 
     def refuse(self, problem: str, culprit: Operation) -> None:
@@ -67,7 +71,7 @@ def _is_worth_naming(candidate: Candidate) -> bool:
     return is_reduced or (seed.meaning.reduces and (grows or culprit.meaning.trace is not None))
 
 
-def _in_order(
+def in_order(
     start: Iterable[Operation], sign: int
 ) -> tuple[Iterator[Operation], Callable[[Iterable[Operation]], None]]:
     """Operations one by one, first to last or last to first, and a way to add more on the way."""
@@ -119,7 +123,7 @@ def _grow(candidate: Candidate, claimed: set[Operation]) -> bool:
     """Follow the wide tensors forward. False if they run into another region."""
     if candidate.seed.problem:
         candidate.refuse(candidate.seed.problem, candidate.seed)
-    users, add = _in_order(candidate.seed.users, +1)
+    users, add = in_order(candidate.seed.users, +1)
     for user in users:
         if user in claimed:
             return False
@@ -151,7 +155,7 @@ def _grow(candidate: Candidate, claimed: set[Operation]) -> bool:
 def _add_between(candidate: Candidate, claimed: set[Operation]) -> None:
     """What leads from a row's result back into the region, such as a normaliser."""
     end = max(member.position for member in candidate.members)
-    later, add = _in_order((user for result in candidate.results for user in result.users), +1)
+    later, add = in_order((user for result in candidate.results for user in result.users), +1)
     following = []
     for operation in later:
         if operation.position < end:
@@ -169,7 +173,7 @@ def _add_between(candidate: Candidate, claimed: set[Operation]) -> None:
 
 def _add_epilogue(candidate: Candidate, claimed: set[Operation]) -> None:
     """Pointwise work on the results alone, and their move into the layout that the next layer wants."""
-    users, add = _in_order((user for result in candidate.results for user in result.users), +1)
+    users, add = in_order((user for result in candidate.results for user in result.users), +1)
     for user in users:
         element, own = user.meaning.element, [operand for operand in user.operands if operand in candidate.results]
         if user in claimed or user.problem or user.stale or element is None or element.depth:
@@ -188,12 +192,12 @@ def _add_sources(candidate: Candidate, claimed: set[Operation]) -> None:
     members, axes = candidate.members, dict(candidate.wide)
     vector_limit = max(operand.elements for operand in candidate.seed.operands) // 2
     end = max(member.position for member in members)
-    sources, add = _in_order(members, -1)
+    sources, add = in_order(members, -1)
     for source in sources:
         if source not in members:
             if source.problem or source in claimed or len(members) >= MAX_OPERATIONS:
                 continue
-            if not _can_wait(source, members, end):
+            if not can_wait(source, members, end):
                 continue
             is_wide = source in axes and all(axes[source])
             if not (
@@ -210,7 +214,7 @@ def _add_sources(candidate: Candidate, claimed: set[Operation]) -> None:
         add(source.operands)
 
 
-def _can_wait(source: Operation, members: set[Operation], end: int) -> bool:
+def can_wait(source: Operation, members: set[Operation], end: int) -> bool:
     """Whether it has the same value if it is computed only when the region ends."""
     writers = (writer for x in (source, *source.operands) for writer in x.writers)
     return not any(source.position < writer.position < end and writer not in members for writer in writers)
@@ -234,6 +238,11 @@ def _trim_views(candidate: Candidate) -> None:
         if member.is_view and not any(user in members for user in member.users):
             members.remove(member)
             candidate.results.remove(member)
+    trim_input_views(candidate)
+
+
+def trim_input_views(candidate: Candidate) -> None:
+    members = candidate.members
     for member in sorted(members - candidate.results - set(candidate.wide), key=lambda member: member.position):
         if member.is_view and (source := member.operands[0]) not in members and member.spec:
             alone = sum(user in members for user in source.users) == 1

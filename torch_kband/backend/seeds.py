@@ -31,6 +31,10 @@ def _origin(operation: Operation) -> Operation:
     return operation
 
 
+def is_weight(operation: Operation) -> bool:
+    return isinstance(dynamo.example(_origin(operation).node), torch.nn.Parameter)
+
+
 def varying(operation: Operation) -> list[tuple[Operation, Dims]]:
     """The operands that hold data, each with the result's dimensions that it varies along."""
     reads = ((operation.operands[number], operation.meaning.dims_of(load)) for number, load in operation.meaning.loads)
@@ -48,7 +52,7 @@ def crossing(operation: Operation) -> Axes | None:
     axes = rows - columns, columns - rows
     if operation.meaning.reduces:
         terms = max(node.index.extent for node in element.walk() if isinstance(node, Reduce))
-        weights = any(isinstance(dynamo.example(_origin(x).node), torch.nn.Parameter) for x in (left, right))
+        weights = is_weight(left) or is_weight(right)
         if (weights and not rows & columns) or terms > max(MAX_FEATURES, min(_size(operation, dims) for dims in axes)):
             return None  # an ordinary layer, or a product that shrinks its operands
     return axes

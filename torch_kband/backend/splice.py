@@ -41,7 +41,9 @@ def operator_for(kernel: Kernel, region: Region, device: torch.device) -> torch.
 def splice(graph: Graph, cut: Cut, kernel: Kernel) -> None:
     """Call the kernel in place of the region. Members that others still need stay."""
     target = operator_for(kernel, cut.region, cut.device)
-    old = [operation.node for operation in cut.members]
+    old = dict.fromkeys(operation.node for operation in cut.members)
+    readers = {operation.reader for operation in cut.members}
+    new: dict[Node, Node] = {}
     own = cut.before.graph  # a checkpointed function has a graph of its own
     with own.inserting_before(cut.before):
         inputs = [_converted(own, x.node, cut.device, spec.dtype) for x, spec in zip(cut.inputs, cut.region.inputs)]
@@ -51,8 +53,14 @@ def splice(graph: Graph, cut: Cut, kernel: Kernel) -> None:
         for number, output in enumerate(cut.outputs):
             result = own.call_function(operator.getitem, (call, number))
             result.meta = dict(output.node.meta)
-            output.node.replace_all_uses_with(result, lambda user: user not in old)
-            output.node = result  # a later region may read it
+            new[output.node] = result
+        for node in (node for view in cut.views for node in (view.reader, view.node)):
+            if node not in new:
+                new[node] = own.node_copy(node, lambda source: new.get(source, source))
+    inside = {*old, *(x for x in readers if old.keys() >= x.users.keys())}
+    for operation in (*cut.outputs, *cut.views):
+        operation.node.replace_all_uses_with(new[operation.node], lambda user: user not in inside)
+        operation.node = new[operation.node]  # a later region may read it
     for node in reversed(old):
         _erase_if_unused(own, node)
     if own is not graph and own.owning_module:

@@ -1,7 +1,7 @@
 """A straight-line ATen graph with no tensor data in it."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -117,17 +117,25 @@ class Region:
 
 
 def chained(
-    inputs: Sequence[TensorSpec], parts: Sequence[tuple[Region, Sequence[int]]], outputs: Sequence[int]
+    inputs: Sequence[TensorSpec],
+    parts: Sequence[tuple[Region, Sequence[int]]],
+    outputs: Sequence[int],
+    calls: Sequence[Hashable] = (),
 ) -> Region:
-    """Regions with one output each, run in turn. The inputs are numbered first, then each part's output."""
+    """Regions with one output each, run in turn. The inputs are numbered first, then each part's output.
+
+    Parts with equal `calls` take different results of the same steps, which then run once.
+    """
     values, steps, count = [Ref(number) for number in range(len(inputs))], list[Step](), len(inputs)
-    for part, operands in parts:
-        own = len(part.specs) - len(part.inputs)
-        refs = [values[operand] for operand in operands] + [Ref(count + number) for number in range(own)]
-        for step in part.steps:
-            steps.append(replace(step, arguments=tuple((k, _renumbered(v, refs)) for k, v in step.arguments)))
-        values.append(refs[part.outputs[0].number])
-        count += own
+    made: dict[Hashable, list[Ref]] = {}
+    for call, (part, operands) in zip(calls or range(len(parts)), parts):
+        if call not in made:
+            own = len(part.specs) - len(part.inputs)
+            refs = made[call] = [values[operand] for operand in operands] + [Ref(count + n) for n in range(own)]
+            for step in part.steps:
+                steps.append(replace(step, arguments=tuple((k, _renumbered(v, refs)) for k, v in step.arguments)))
+            count += own
+        values.append(made[call][part.outputs[0].number])
     allow_tf32 = any(part.allow_tf32 for part, _ in parts)
     return Region(tuple(inputs), tuple(steps), tuple(values[output] for output in outputs), allow_tf32)
 

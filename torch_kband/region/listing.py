@@ -169,13 +169,19 @@ class _Writer:
             return f"{this}{'.float()' * named['half_to_float']}.{name[1:]}({named['dim']})"
         if name == "_to_copy" and not self.keeps_strides:
             return f"{this}.to({step.results[0].dtype})"
-        if name == "transpose" and rank > 1 and {named["dim0"] % rank, named["dim1"] % rank} == {rank - 2, rank - 1}:
-            return f"{this}.mT"
+        if rank > 1 and _swaps_last_two(name, named, rank):
+            return this.removesuffix(".mT") if this.endswith(".mT") else f"{this}.mT"
         if name == "index":
             return f"{this}[{', '.join(':' if x is None else self._text(x) for x in named['indices'])}]"
         if name in ("slice", "select"):
             return f"{this}[{':, ' * (named['dim'] % rank)}{named['index'] if name == 'select' else _span(named)}]"
         return None
+
+
+def _swaps_last_two(name: str, named: dict[str, Any], rank: int) -> bool:
+    if name == "permute":
+        return [dim % rank for dim in named["dims"]] == [*range(rank - 2), rank - 1, rank - 2]
+    return name == "transpose" and {named["dim0"] % rank, named["dim1"] % rank} == {rank - 2, rank - 1}
 
 
 def _span(named: dict[str, Any]) -> str:
