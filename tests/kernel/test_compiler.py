@@ -76,3 +76,8 @@ def test_descriptors_run_and_replay_in_a_cuda_graph():
     graph.replay()
     assert torch.equal(out, x * 2)
     assert _allocation._allocator.get() is allocator
+
+
+def test_descriptors_are_interpreted_up_to_a_ragged_edge():
+    x = torch.randn(100, 64)
+    assert torch.equal(Runner(*doubling("described", x), "cpu")(x)[0], x * 2)
