@@ -15,7 +15,7 @@ from torch_kband.search.families import OWN, Family
 from torch_kband.search.llm.messages import Answer, Question, Usage
 from torch_kband.search.prompts import ADVICE, Prompts
 from torch_kband.search.roofline import memory_floor
-from torch_kband.search.rounds import GAIN, Rounds
+from torch_kband.search.rounds import GAIN, HOPELESS_LAG, Rounds
 from torch_kband.search.signatures import Signatures
 from torch_kband.search.skills.learning import SELECT, SUMMARISE, Learner
 from torch_kband.search.skills.skill import Skill
@@ -205,7 +205,8 @@ class Consultation:
             family = family_of(code, question.name, self._brief)
         except Refused as refusal:
             return Turn(question, code, fault=f"{cut_off}{refusal}")
-        attempt = self._rounds.adopt(family, parent) or self._same_as(family)
+        lag = math.inf if question.role == TRIAL else HOPELESS_LAG  # a skill is judged against a tuned first turn
+        attempt = self._rounds.adopt(family, parent, lag) or self._same_as(family)
         if attempt is None:
             return Turn(question, fault="the same kernel was proposed before")
         return Turn(question, code, attempt if attempt.correct else None, attempt.trial.fault)

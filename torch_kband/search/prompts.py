@@ -1,4 +1,4 @@
-"""What the LLM is told. A prompt holds the region's operations and sizes, and none of the user's source or data."""
+"""What the LLM is told. A prompt holds the region's operations and sizes, and never a tensor's values."""
 
 from collections.abc import Sequence
 
