@@ -63,7 +63,8 @@ def test_register_assembly_compiles(text):
 def test_every_listed_member_exists():
     import triton
 
-    for name in vocabulary.MEMBERS:
+    # Newer versions of Triton have no block pointers.
+    for name in vocabulary.MEMBERS - {"triton.language.advance", "triton.language.make_block_ptr"}:
         value = triton
         for part in name.split(".")[1:]:
             value = getattr(value, part)

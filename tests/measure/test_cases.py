@@ -127,10 +127,10 @@ def test_fill_values_do_not_set_the_scale():
 
 
 def test_integer_results_must_be_equal():
-    case = cases(lambda x: x.argmax(-1), torch.randn(8, 8))["fresh inputs"]
-    assert case.check([case.inputs[0].argmax(-1)]) == 0
+    case = cases(lambda x: x.gt(0).sum(-1), torch.randn(8, 8))["fresh inputs"]
+    assert case.check([case.inputs[0].gt(0).sum(-1)]) == 0
     with pytest.raises(Fault, match="differs"):
-        case.check([case.inputs[0].argmin(-1)])
+        case.check([case.inputs[0].gt(0.5).sum(-1)])
 
 
 def test_peak_memory_counts_live_tensors_and_not_views():
