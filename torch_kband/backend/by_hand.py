@@ -1,8 +1,7 @@
 """A person or a coding agent in the LLM's place: the task for a noted region, and the gate for their answer."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,7 +13,7 @@ from torch_kband.cache.notes import Note
 from torch_kband.cache.store import Store
 from torch_kband.formula.errors import Unsupported
 from torch_kband.lower.space import DerivedSpace
-from torch_kband.measure.client import Gate
+from torch_kband.measure.client import PATIENT_BASELINE_SECONDS, Gate
 from torch_kband.measure.protocol import Task, Verdict
 from torch_kband.search.attempt import Attempt, Candidate
 from torch_kband.search.brief import Brief
@@ -118,8 +117,7 @@ class Bench:
         profiles = self._brief.settings.profiler and self._brief.device.type == "cuda"
         return Signatures(estimate_peaks(self._brief.device), gate if profiles else None, math.inf)
 
-    @contextmanager
-    def _gate(self) -> Iterator[Gate]:
+    def _gate(self) -> Gate:
         brief, options = self._brief, tuple(self._note.inductor_options.items())
-        with Gate(Task(brief.region, brief.device, None, brief.other_lengths, options)) as gate:
-            yield gate
+        task = Task(brief.region, brief.device, None, brief.other_lengths, options)
+        return Gate(task, baseline_seconds=PATIENT_BASELINE_SECONDS)

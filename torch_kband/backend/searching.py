@@ -13,7 +13,7 @@ from torch_kband.cache.fingerprint import fingerprint
 from torch_kband.cache.store import Store
 from torch_kband.formula.errors import Unsupported
 from torch_kband.lower.space import DerivedSpace
-from torch_kband.measure.client import Gate
+from torch_kband.measure.client import PATIENT_BASELINE_SECONDS, Gate
 from torch_kband.measure.protocol import Task, Verdict
 from torch_kband.region.graph import Region
 from torch_kband.region.resize import resized
@@ -63,7 +63,10 @@ def search_region(
     brief = replace(brief, other_lengths=other_lengths(space, device) if space else ())
     store, key = Store(settings.cache_dir), (region.key, fingerprint(device))
     journal, llm = Journal(store.journal_path(*key)), effort(settings, region.key)
-    with Gate(Task(region, device, real_inputs, brief.other_lengths, tuple(inductor_options.items()))) as gate:
+    task = Task(region, device, real_inputs, brief.other_lengths, tuple(inductor_options.items()))
+    known = list(_written_before(store.kernels(*key), brief))
+    # A derived kernel beats Inductor and eager alike by far. A written one may fall between them.
+    with Gate(task, baseline_seconds=PATIENT_BASELINE_SECONDS if settings.uses_llm or known else None) as gate:
         outcome = search(
             space,
             gate,
@@ -73,7 +76,7 @@ def search_region(
             thorough=settings.thorough,
             policy=POLICIES[settings.policy],
             brief=brief if settings.uses_llm else None,
-            known=list(_written_before(store.kernels(*key), brief)),
+            known=known,
             journal=journal,
             priors=Priors(store.priors_path(key[1])),
             profile=settings.profiler,

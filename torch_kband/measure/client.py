@@ -32,7 +32,7 @@ __all__ = ["Gate", "GateError", "workers_started"]
 GPU_KERNEL_SECONDS = 20.0
 INTERPRETER_KERNEL_SECONDS = 900.0
 BASELINE_SECONDS = 32.0
-AUTOTUNED_BASELINE_SECONDS = 180.0
+PATIENT_BASELINE_SECONDS = 180.0
 RACE_ROUNDS = 5
 _MOST_COMPILERS = 16
 _SCRATCH_ALWAYS_ALLOWED = 1 << 30
@@ -71,7 +71,7 @@ class Gate:
             kernel_seconds = GPU_KERNEL_SECONDS if self._on_gpu else INTERPRETER_KERNEL_SECONDS
         if baseline_seconds is None:
             tuned = any(value for name, value in task.inductor_options if name.startswith("max_autotune"))
-            baseline_seconds = AUTOTUNED_BASELINE_SECONDS if tuned else BASELINE_SECONDS
+            baseline_seconds = PATIENT_BASELINE_SECONDS if tuned else BASELINE_SECONDS
         self.task = task
         self._workers = workers or max(1, min(len(os.sched_getaffinity(0)) - 2, _MOST_COMPILERS))
         self._kernel_seconds, self._baseline_seconds = kernel_seconds, baseline_seconds
