@@ -75,3 +75,17 @@ def test_the_roofline_of_an_h100(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     used = signature(Work(3.35e9 / 2, 1e12, 1.07e12 / 4, 0), 1.0, estimate_peaks(torch.device("cuda")))
     assert used == pytest.approx({"dram": 50, "sm": 25, "l2": 100}, rel=0.01)
+
+
+def test_without_the_mask_every_strategy_is_open():
+    bandit = bandit_with([timed(1.0)], replace(DEFAULT, masked=False), sm=95, dram=90, l2=80)
+    assert len({bandit.pull().strategy for _ in range(20)}) == 7
+
+
+def test_a_forecast_outweighs_the_parents_time_and_no_move_means_no_pull():
+    fast, slow = timed(1.0), timed(1.3)
+    bandit = bandit_with([fast, slow])
+    hopes = {(fast, "tiling"): 1.2, (fast, "pipeline"): 1.1, (slow, "pipeline"): 0.9}
+    pull = bandit.pull(outlook=lambda parent, strategy: hopes.get((parent, strategy)))
+    assert (pull.parent, pull.strategy) == (slow, "pipeline")
+    assert bandit.pull(outlook=lambda parent, strategy: None) is None

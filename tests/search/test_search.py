@@ -13,8 +13,9 @@ from torch_kband.formula.errors import Unsupported
 from torch_kband.kernel.plan import Kernel
 from torch_kband.lower.schedule import Schedule, Work
 from torch_kband.measure.protocol import Resources, Trial, Verdict
-from torch_kband.search import finalists, progress, rounds, run, signatures
+from torch_kband.search import built_in, finalists, progress, rounds, run, signatures
 from torch_kband.search.bandit import DEFAULT, PUBLISHED
+from torch_kband.search.priors import Priors
 from torch_kband.search.run import search
 
 CHOICES = {
@@ -213,3 +214,14 @@ def test_a_terminal_gets_a_live_line_without_markup(world, monkeypatch, capsys):
     shown = capsys.readouterr().err
     assert "\r" in shown
     assert "kband: [/bold]: 100.00x" in shown
+
+
+def test_the_preset_makes_no_forecast(world, monkeypatch):
+    monkeypatch.delattr(built_in, "forecast")
+    assert len(world.search(policy=PUBLISHED).history) > len(STARTS)
+
+
+def test_a_search_leaves_priors_for_the_next(world, tmp_path):
+    parent = world.search(priors=Priors(tmp_path / "priors.json")).history[0]
+    learnt, start = (Priors(path).reward("built-in", parent, "tiling") for path in (tmp_path / "priors.json", None))
+    assert learnt > start

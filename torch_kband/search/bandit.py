@@ -2,12 +2,12 @@
 
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch_kband.search.attempt import Attempt
 from torch_kband.search.clusters import Cluster, partition
-from torch_kband.search.priors import Priors
+from torch_kband.search.priors import UNKNOWN_REWARD, Priors
 from torch_kband.search.roofline import Signature
 from torch_kband.search.strategies import STRATEGIES
 
@@ -18,15 +18,18 @@ BUILT_IN, LLM = "built-in", "llm"  # the proposers; each has arms of its own
 class Policy:
     clusters: int = 3
     recluster_every: int = 10  # pulls
+    masked: bool = True
     saturation: float = 75.0  # percent of peak at which a resource's strategies close
     exploration: float = 0.1
-    prior_reward: float = 0.05
+    prior_reward: float = UNKNOWN_REWARD
     temperature: float = 25.0  # of the softmax over parents, in percent of headroom
     # Slow kernels have the most headroom and are the easiest to improve, but only the fastest counts. These two,
     # which KernelBand does not have, hold the search near it.
     lag_penalty: float = 1.0  # reward taken off for each unit of ln(time / best time)
     reward_against_best: bool = True  # rather than against the parent
     learnt_priors: bool = True  # rather than `prior_reward` for every arm
+    # A built-in move lags as its forecast does, this many times over. At 0 it is a random one, and lags as its parent.
+    forecast_weight: float = 3.0
     llm_rounds: int = 20  # kernels that an LLM is asked for
     llm_patience: int = 8  # of them in a row without a gain
 
@@ -39,10 +42,14 @@ PUBLISHED = Policy(
     lag_penalty=0.0,
     reward_against_best=False,
     learnt_priors=False,
+    forecast_weight=0.0,
     llm_patience=20,
 )
 POLICIES = {"default": DEFAULT, "published": PUBLISHED}
 _REWARD_RESOLUTION = 0.03  # a lag that costs this much reward makes a parent e times less likely
+
+# The milliseconds that a parent's best move of a strategy may reach; None if it has no such move left.
+Outlook = Callable[[Attempt, str], float | None]
 
 
 @dataclass(eq=False)
@@ -52,14 +59,15 @@ class Pull:
     strategy: str
     time_to_beat: float
     reward: float = 0.0  # so a pull counts as a failure until it is measured, which spreads a batch over the arms
+    teaches: bool = False  # measured, under a policy that learns priors
 
 
 @dataclass(frozen=True)
-class _Arm:
+class Arm:
     proposer: str
     cluster: Cluster
     strategy: str
-    parents: list[Attempt]  # the members that still have such a move
+    penalties: Mapping[Attempt, float]  # for lagging behind the best, of the members that still have such a move
 
 
 class Bandit:
@@ -71,7 +79,7 @@ class Bandit:
         priors: Priors | None = None,
         profile: Callable[[Sequence[Attempt]], None] = lambda centres: None,
     ) -> None:
-        self._policy, self._signature, self._rng, self._profile = policy, signature, rng, profile
+        self.policy, self._signature, self._rng, self._profile = policy, signature, rng, profile
         self._priors = priors or Priors()
         self._pool: list[Attempt] = []
         self._clusters: list[Cluster] = []
@@ -82,20 +90,23 @@ class Bandit:
 
     def reward(self, pull: Pull, child: Attempt) -> None:
         pull.reward = max(0.0, 1 - child.milliseconds / pull.time_to_beat)
+        pull.teaches = self.policy.learnt_priors
 
-    def pull(self, proposer: str = BUILT_IN) -> Pull | None:
+    def pull(self, proposer: str = BUILT_IN, outlook: Outlook | None = None) -> Pull | None:
         """None once no kernel has a move left."""
         self._recluster_if_due()
-        arms = [arm for cluster in self._clusters for arm in self._open_arms(proposer, cluster)]
+        arms = [arm for cluster in self._clusters for arm in self._open_arms(proposer, cluster, outlook)]
         if not arms:
             return None
-        self._rng.shuffle(arms)  # breaks ties
-        arm = max(arms, key=self._upper_bound)
-        return self.note(proposer, self._draw_parent(arm.parents, arm.strategy), arm.strategy)
+        arm = self.choose(arms)
+        return self.note(proposer, self._draw_parent(arm), arm.strategy)
+
+    def choose(self, arms: Sequence[Arm]) -> Arm:
+        return max(self._rng.sample(arms, len(arms)), key=self._upper_bound)  # the shuffle breaks ties
 
     def note(self, proposer: str, parent: Attempt, strategy: str) -> Pull:
         """Count a pull, also one that an earlier run made."""
-        to_beat = self._best if self._policy.reward_against_best else parent.milliseconds
+        to_beat = self._best if self.policy.reward_against_best else parent.milliseconds
         self.pulls.append(Pull(proposer, parent, strategy, to_beat))
         return self.pulls[-1]
 
@@ -114,46 +125,44 @@ class Bandit:
         next(homes, self._clusters[0]).members.append(attempt)
 
     def _recluster_if_due(self) -> None:
-        policy = self._policy
+        policy = self.policy
         due = self._clustered_at is None or len(self.pulls) >= self._clustered_at + policy.recluster_every
         if due and len(self._pool) >= 2 * policy.clusters:
             self._clusters = partition(self._pool, policy.clusters, self._rng.getrandbits(31))
             self._clustered_at = len(self.pulls)
             self._profile([cluster.centre for cluster in self._clusters])
 
-    def _open_arms(self, proposer: str, cluster: Cluster) -> list[_Arm]:
-        arms = [
-            _Arm(proposer, cluster, strategy, parents)
-            for strategy in STRATEGIES
-            if (parents := [one for one in cluster.members if (proposer, one, strategy) not in self._spent])
-        ]
+    def _open_arms(self, proposer: str, cluster: Cluster, outlook: Outlook | None) -> list[Arm]:
+        arms, weight = [], self.policy.lag_penalty * (self.policy.forecast_weight if outlook else 1.0)
+        for strategy in STRATEGIES:
+            parents = (one for one in cluster.members if (proposer, one, strategy) not in self._spent)
+            times = ((one, outlook(one, strategy) if outlook else one.milliseconds) for one in parents)
+            if penalties := {one: weight * math.log(time / self._best) for one, time in times if time}:
+                arms.append(Arm(proposer, cluster, strategy, penalties))
         headroom = [self._headroom(cluster.centre, arm.strategy) for arm in arms]
         return [
             arm
             for arm, room in zip(arms, headroom)
-            if room > 0 or room == max(headroom) or not STRATEGIES[arm.strategy].resource
+            if room > 0 or room == max(headroom) or not STRATEGIES[arm.strategy].resource or not self.policy.masked
         ]
 
-    def _upper_bound(self, arm: _Arm) -> float:
-        policy, own = self._policy, [pull for pull in self.pulls if pull.proposer == arm.proposer]
-        fastest = min(arm.parents, key=lambda parent: parent.milliseconds)
-        prior = self._priors.reward(arm.proposer, fastest, arm.strategy) if policy.learnt_priors else None
+    def _upper_bound(self, arm: Arm) -> float:
+        policy, own = self.policy, [pull for pull in self.pulls if pull.proposer == arm.proposer]
+        leader, members = min(arm.penalties, key=arm.penalties.__getitem__), set(arm.cluster.members)
+        prior = self._priors.reward(arm.proposer, leader, arm.strategy) if policy.learnt_priors else None
         rewards = [policy.prior_reward if prior is None else prior]
-        rewards += [pull.reward for pull in own if pull.strategy == arm.strategy and pull.parent in arm.cluster.members]
+        rewards += [pull.reward for pull in own if pull.strategy == arm.strategy and pull.parent in members]
         bonus = policy.exploration * math.sqrt(math.log(len(own) + 1) / len(rewards))
-        return sum(rewards) / len(rewards) + bonus - self._penalty(fastest)
+        return sum(rewards) / len(rewards) + bonus - arm.penalties[leader]
 
-    def _draw_parent(self, parents: list[Attempt], strategy: str) -> Attempt:
+    def _draw_parent(self, arm: Arm) -> Attempt:
         logits = [
-            self._headroom(parent, strategy) / self._policy.temperature - self._penalty(parent) / _REWARD_RESOLUTION
-            for parent in parents
+            self._headroom(parent, arm.strategy) / self.policy.temperature - penalty / _REWARD_RESOLUTION
+            for parent, penalty in arm.penalties.items()
         ]
         top = max(logits)
-        return self._rng.choices(parents, [math.exp(logit - top) for logit in logits])[0]
+        return self._rng.choices(list(arm.penalties), [math.exp(logit - top) for logit in logits])[0]
 
     def _headroom(self, attempt: Attempt, strategy: str) -> float:
         used, resource = self._signature(attempt), STRATEGIES[strategy].resource
-        return self._policy.saturation - (used[resource] if resource else max(used.values()))
-
-    def _penalty(self, attempt: Attempt) -> float:
-        return self._policy.lag_penalty * math.log(attempt.milliseconds / self._best)
+        return self.policy.saturation - (used[resource] if resource else max(used.values()))

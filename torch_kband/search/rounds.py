@@ -20,6 +20,7 @@ from torch_kband.search.strategies import STRATEGIES, footprint
 GAIN = 0.01
 PATIENCE = 2  # rounds
 GRACE = 1 / 3  # of the budget, on top of it, for first guesses that it did not reach
+LARGEST_BATCH = 12
 CLIMB_ROUNDS = 3
 HOPELESS_LAG = 3.0  # times the best time; knobs do not close such a gap
 _SHORT_ROUND_SECONDS = 3.0
@@ -30,7 +31,7 @@ _TOO_LARGE = "needs too much"
 def batch_size() -> int:
     """One candidate for each core that can compile it."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(max(cores - 2, 4), 12)
+    return min(max(cores - 2, 4), LARGEST_BATCH)
 
 
 class Rounds:
@@ -67,7 +68,7 @@ class Rounds:
         # The first batch also waited for the worker, so it says little about the next.
         self._expected_seconds = min(time.monotonic() - began, _SHORT_ROUND_SECONDS)
 
-    def settle(self, thorough: bool = False) -> None:
+    def settle(self, thorough: bool = False, size: int | None = None) -> None:
         """Rounds of the built-in proposer, until they gain nothing."""
         if not thorough and (best := self.best()) and best.name in self._settled:
             return
@@ -76,7 +77,7 @@ class Rounds:
             # Most of a round is still worth having: the judge returns what it measured by the deadline.
             if time.monotonic() + 0.75 * self._expected_seconds >= self.deadline:
                 return
-            size, before = batch_size(), self._best
+            size, before = size or batch_size(), self._best
             # A lowering whose starts all failed may yet be the fastest, so it gets a share of the early rounds.
             batch = self._draw(size, size if before == math.inf else size // 2 if finished < PATIENCE else 0)
             if not batch:
@@ -90,7 +91,7 @@ class Rounds:
             self._settled.add(best.name)
             self.journal.write("settled", best=best.name)
 
-    def adopt(self, family: Family, parent: Attempt | None = None) -> Attempt | None:
+    def adopt(self, family: Family, parent: Attempt | None = None, lag: float = HOPELESS_LAG) -> Attempt | None:
         """Put somebody's text through every case, and tune it. Its best kernel, else its failure; None if it is old."""
         known = len(self.history)
         self._restore(family)
@@ -102,7 +103,7 @@ class Rounds:
                 candidate = self._proposer.repair(self.history[known]) if too_large else None
             if (best := self.best(family.name)) and best.timed:
                 self._measure(self._starts(family, best), self.deadline)
-                self._climb(family)
+                self._climb(family, lag)
         return self.best(family.name) or next(iter(self.history[known:]), None)
 
     def _check(self, candidate: Candidate) -> Trial:
@@ -111,13 +112,13 @@ class Rounds:
     def _starts(self, family: Family, parent: Attempt | None = None) -> list[Candidate]:
         return [start for one in family.starts() if (start := self._proposer.first_new(family, [one], parent))]
 
-    def _climb(self, family: Family) -> None:
+    def _climb(self, family: Family, lag: float) -> None:
         """The bandit stays near the fastest kernel, and would judge a new idea by its author's guess at the knobs."""
         before = math.inf
         for _ in range(CLIMB_ROUNDS):
             best = self.best(family.name)
             assert best is not None
-            if best.milliseconds > min(before * (1 - GAIN), self._best * HOPELESS_LAG):
+            if best.milliseconds > min(before * (1 - GAIN), self._best * lag):
                 return
             before = best.milliseconds
             moves = zip_longest(*(family.neighbours(best.setting, strategy) for strategy in STRATEGIES))
@@ -126,7 +127,11 @@ class Rounds:
 
     def _draw(self, size: int, most_repairs: int) -> list[Candidate]:
         batch = list(islice(self._repairs(), most_repairs))
-        while len(batch) < size and time.monotonic() < self.deadline and (pull := self.bandit.pull(BUILT_IN)):
+        outlook = None
+        if self.bandit.policy.forecast_weight:
+            self._proposer.study(self.history)
+            outlook = self._proposer.outlook
+        while len(batch) < size and time.monotonic() < self.deadline and (pull := self.bandit.pull(BUILT_IN, outlook)):
             if candidate := self._proposer.improve(pull.parent, pull.strategy):
                 self._pulls[candidate] = pull
                 batch.append(candidate)
