@@ -15,7 +15,7 @@ from benchmarks import workloads
 from benchmarks.workloads.attention import causal_linear, forgetting, scalar_gated
 from tests import formulas
 from tests.checks import assert_matches, compiled, statuses, truth_of
-from torch_kband.backend import resolve
+from torch_kband.backend import resolve, searching
 from torch_kband.backend.resolve import KbandWarning
 from torch_kband.lower.space import DerivedSpace
 from torch_kband.measure.protocol import GateError
@@ -126,7 +126,7 @@ def test_a_fault_warns_or_under_strict_raises(interpreted, monkeypatch):
     def no_worker(*_):
         raise GateError("the worker does not start")
 
-    monkeypatch.setattr(resolve, "_search", no_worker)
+    monkeypatch.setattr(searching, "search_region", no_worker)
     inputs = small(causal_linear)
     with pytest.raises(Exception, match="the worker does not start"):
         compiled(causal_linear)(*inputs)

@@ -43,6 +43,7 @@ GATHERED = """def attend(left, right, neighbours, out):
     row = tl.arange(0, 32)[:, None]
     d = tl.arange(0, 16)[None, :]
     index = tl.load(neighbours + row * 8 + tl.arange(0, 8)[None, :])
+    index = tl.where(index < 0, index + 50, index)
     chosen = tl.load(right + index[:, :, None] * 16 + d[:, None, :]).to(tl.float32)
     scores = tl.sum(chosen * tl.load(left + row * 16 + d).to(tl.float32)[:, None, :], 2)
     p = tl.exp(scores - tl.max(scores, 1)[:, None])

@@ -23,12 +23,14 @@ WRONG = {
     "route_top_experts": [
         ("best - peak", "best", "out0", True),
         ("peak = tl.max(logits, 1)[:, None]", "peak = tl.maximum(tl.max(logits, 1), 0.0)[:, None]", "low mean", True),
+        ("peak = tl.max(logits, 1)", "peak = (tl.max(logits, 1) + 0 * tl.sum(logits, 1))", "minus infinity", True),
         ("slot == k, index,", "slot == k, tl.where(k == 7, index ^ 1, index),", "does not tie", False),
         ("tl.store(experts + row * 8 + slot, chosen)", "pass", "never written", False),
     ],
     "sinkhorn_mixing": [("range(20)", "range(19)", "as large", True)],
     "gathered_attention": [
         ("scores - tl.max(scores, 1)[:, None]", "scores", "as large", True),
+        ("tl.where(index < 0, index + 50, index)", "tl.maximum(index, 0)", "negative indices", True),
         ("index[:, :, None]", "(index[:, :, None] % 49)", "out0", False),
     ],
     "orthogonalize_blocks": [
@@ -83,6 +85,15 @@ def test_logits_under_an_exp_are_drawn_wide_although_they_look_like_a_gate(real)
     function, inputs, _ = workload("sinkhorn_mixing", CPU)
     [logits] = Drawer(trace_region(function, inputs), real, CPU).draw(Draw.LARGE)
     assert logits.min() < -8 and logits.max() > 8
+
+
+@pytest.mark.parametrize(
+    ("function", "wraps"),
+    [(lambda x, i: x[i].sum(1), True), (lambda x, i: x.gather(0, i), False), (lambda x, i: x[i % 5].sum(1), False)],
+)
+def test_indices_are_drawn_negative_only_where_eager_takes_them(function, wraps):
+    task = task_of(function, [torch.randn(9, 4), torch.randint(0, 9, (20, 4))])
+    assert any(case.inputs[1].min() < 0 for case in Cases(task, None).hard()) == wraps
 
 
 def real_case(function, x):

@@ -84,7 +84,8 @@ class Cases:
         fitting = [drawer for drawer in (self._full, *self._others) if drawer not in self._too_large]
         if not fitting:
             raise GateError("the truth does not fit in memory at any length, and a written kernel needs all of it")
-        yield from self._new(self._full if self._full in fitting else max(fitting, key=_input_bytes), list(HARD), [])
+        drawer = self._full if self._full in fitting else max(fitting, key=_input_bytes)
+        yield from self._new(drawer, drawer.hard_draws(), [])
 
     def _new(self, drawer: Drawer, draws: list[Draw], seen: list[Case]) -> Iterator[Case]:
         for draw in draws:

@@ -27,6 +27,8 @@ class Draw(Enum):
     RAISED = "inputs with a high mean"
     LOWERED = "inputs with a very low mean"
     REPEATED = "inputs with many equal values"
+    MASKED_OUT = "logits of which some are minus infinity"
+    FROM_THE_END = "negative indices, which count from the end"
 
 
 # For formulas that diverge, or leave their domain, on normal values.
@@ -35,7 +37,8 @@ FALLBACKS = (Draw.UNIT, Draw.POSITIVE)
 # For kernels that nobody derived. They show shortcuts that are harmless on mild data only.
 _SCALES = {Draw.LARGE: 4.0, Draw.HUGE: 64.0, Draw.SMALL: 2.0**-10}
 _SHIFTS = {Draw.RAISED: 8.0, Draw.LOWERED: -128.0}
-HARD = (*_SCALES, *_SHIFTS, Draw.REPEATED)
+HARD = (*_SCALES, *_SHIFTS, Draw.REPEATED, Draw.MASKED_OUT, Draw.FROM_THE_END)
+_MASKED_SHARE = 1 / 16
 
 # A log gate of -1.4 overflows exp(-cumsum) in a chunk of 64.
 _LOG_DECAYS = {Draw.STRONG: (1.4, 2.0), Draw.EXTREME: (10.0, 20.0)}
@@ -70,6 +73,13 @@ class Drawer:
         decays = [Draw.WEAK, Draw.STRONG, Draw.EXTREME] if kinds.intersection(GATES) else []
         return decays + ([Draw.MASKS] if kinds.intersection(MASKS) else [])
 
+    def hard_draws(self) -> list[Draw]:
+        applies = {
+            Draw.MASKED_OUT: any(role.logit and is_unbounded(role) for role in self.roles),
+            Draw.FROM_THE_END: any(role.wraps and role.limit > 1 for role in self.roles),
+        }
+        return [draw for draw in HARD if applies.get(draw, True)]
+
     def draw(self, draw: Draw) -> list[torch.Tensor]:
         """The same values in every process, with the strides of the region's specs."""
         self._generator.manual_seed(zlib.crc32(draw.value.encode()))
@@ -96,9 +106,12 @@ class Drawer:
         if role.kind is Kind.INDEX:
             if real is not None and role.limit == 1:
                 return real
-            return self._integers(0, role.limit, shape)
+            wraps = draw is Draw.FROM_THE_END and role.wraps and role.limit > 1
+            return self._integers(-role.limit if wraps else 0, role.limit, shape)
         if draw in HARD and is_unbounded(role):
-            return self._hard(draw, shape, real)
+            values = self._hard(draw, shape, real)
+            masks = draw is Draw.MASKED_OUT and role.logit
+            return values.masked_fill(self._uniform(shape) < _MASKED_SHARE, -torch.inf) if masks else values
         if role.kind in GATES and draw in _LOGITS:
             return self._gate(draw, shape, role)
         if real is not None and keep_real and _is_varied(real):

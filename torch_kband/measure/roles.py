@@ -1,7 +1,7 @@
 """What each input of a region means, read from the graph and from its real values. Names play no part."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 import torch
@@ -14,6 +14,7 @@ MASKED = -1e4  # an added value at or below this one stands for minus infinity
 _COPIES = frozenset({"_to_copy", "clone", "repeat", "constant_pad_nd"})
 _CONTRACTIONS = PRODUCTS | {"sum"}
 _EXPONENTIALS = frozenset({"exp", "exp2", "_softmax", "_safe_softmax", "_log_softmax", "logsumexp", "logcumsumexp"})
+_RANKINGS = frozenset({"topk", "sort", "argmax", "max", "amax"})
 _SQUASHES = frozenset({"sigmoid", "log_sigmoid_forward", "softplus"})
 _INDEX_ARGUMENTS = ("index", "indices", "target")
 
@@ -39,11 +40,14 @@ class Role:
     sign: int = -1  # of a log gate: +1 for a rate that the formula negates
     limit: int = 1  # of an index: the values from 0 up to this one are safe
     summed: bool = True  # of a log gate: False where only an exp suggests it, so it may be any logit
+    wraps: bool = False  # of an index: a negative one counts from the end
+    logit: bool = False  # it is exponentiated or ranked before any product, so minus infinity in it masks
 
 
 def find_roles(region: Region, real: Sequence[torch.Tensor] | None) -> list[Role]:
     flow = _Flow(region)
-    return [_role(flow, number, real[number] if real else None) for number in range(len(region.inputs))]
+    roles = [_role(flow, number, real[number] if real else None) for number in range(len(region.inputs))]
+    return [replace(role, logit=_is_logit(flow, number)) for number, role in enumerate(roles)]
 
 
 class _Flow:
@@ -112,6 +116,12 @@ def _role(flow: _Flow, number: int, real: torch.Tensor | None) -> Role:
     return Role(Kind.DATA)
 
 
+def _is_logit(flow: _Flow, number: int) -> bool:
+    ends = _EXPONENTIALS | _RANKINGS
+    names = {step.name for step in flow.follow(number, lambda step, _: step.name not in ends | _CONTRACTIONS)[0]}
+    return bool(names & ends) and names.isdisjoint(_CONTRACTIONS)
+
+
 def _gate_role(flow: _Flow, number: int, onward: set[str], low: float, high: float) -> Role | None:
     size = torch.Size(flow.region.inputs[number].shape).numel()
 
@@ -140,7 +150,7 @@ def _integer_role(flow: _Flow, number: int) -> Role:
 
     steps, tensors = flow.follow(number, stays_integer)
     unchanged = flow.direct(number)[1]
-    limits = []
+    limits, wraps = [], True
     for step in steps:
         named = dict(step.arguments)
         for name in _INDEX_ARGUMENTS:
@@ -151,4 +161,5 @@ def _integer_role(flow: _Flow, number: int) -> Role:
                     axis = -1 if name == "target" else named.get("dim", position)
                     # After arithmetic on an index, its safe range is unknown.
                     limits.append(shape[axis] if ref.number in unchanged else 1)
-    return Role(Kind.INDEX, limit=max(min(limits), 1)) if limits else Role(Kind.INTEGER)
+                    wraps &= name == "indices" and step.name in ("index", "index_put")
+    return Role(Kind.INDEX, limit=max(min(limits), 1), wraps=wraps) if limits else Role(Kind.INTEGER)

@@ -126,7 +126,8 @@ class Prompts:
         return (
             f"# Correctness\nThe kernel must compute the function for all input values. It is compared with float64, "
             "and may err by a few roundings more than PyTorch does. The checks include large, tiny, shifted and "
-            "repeated values, and weak and strong decays, so assume nothing of the data. Among equal values, any "
+            "repeated values, logits of -inf, negative indices, and weak and strong decays, so "
+            "assume nothing of the data. Among equal values, any "
             f"index may be chosen. {precision} {lengths or 'Shapes and strides are fixed, as listed.'}\n\n"
             f"# The form of a kernel\n{form.FORM.strip()}"
         )
