@@ -4,14 +4,17 @@ Each run replays the replies that are there, measures the new ones, and writes t
 """
 
 import argparse
+import math
 import multiprocessing
 import os
+import shutil
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -19,7 +22,7 @@ import torch_kband
 from benchmarks import timing
 from benchmarks.cases import GROUP_OF, GROUPS, Size, build_case
 from benchmarks.compare import against_float64
-from benchmarks.options import make_parser, parse, positive
+from benchmarks.options import BUILD, make_parser, parse, positive
 from benchmarks.results import Cell, ResultFile, aligned, median, ratio, recording_failure
 
 WORKLOADS = [*GROUPS["irregular"], "taylor", "stick_breaking", "matrix_lstm", "normalized_linear"]
@@ -40,9 +43,8 @@ def _variables(options: argparse.Namespace, variant: str) -> dict[str, str]:
 
 
 def _search(workload: str, size: Size, variables: dict[str, str]) -> Cell:
-    os.environ.update(variables)
     cell: Cell = {}
-    with recording_failure(cell), torch.no_grad():
+    with recording_failure(cell), torch.no_grad(), mock.patch.dict(os.environ, variables):
         case = build_case(workload, size)
         [region] = torch_kband.explain(case.fn, *case.inputs).regions
         cell |= asdict(region) | {"source": None}
@@ -53,9 +55,11 @@ def _attempts(workload: str, variant: str, cell: Cell) -> str:
     llm = cell.get("llm") or {"turns": [], "skills": {}, "baseline_milliseconds": None, "waiting": 0}
     outcome = cell.get("failure") or cell["reason"] or f"replaced, {cell['lowering']}"
     lines = [f"{workload}, {variant}: {outcome}; to beat {llm['baseline_milliseconds']}; {llm['waiting']} waiting"]
+    best = math.inf
     for turn in llm["turns"]:
+        best = min(best, turn["milliseconds"] or math.inf)
         result = " ".join(turn["fault"].split())[:160] if turn["fault"] else f"{turn['milliseconds'] or 0:.4g} ms"
-        lines.append(f"  {turn['name']}: {result}")
+        lines.append(f"  {turn['name']}: {result}; best so far {best:.4g}")
     return "\n".join(lines + [f"  skill {name}: {speedup}" for name, speedup in llm["skills"].items()])
 
 
@@ -78,18 +82,22 @@ def _side_by_side(options: argparse.Namespace, workload: str, variants: Sequence
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = make_parser("benchmarks.llm", __doc__, "llm.json")
-    parser.add_argument("--exchanges", type=Path, default=REPLIES, help="the folder of prompts and replies")
+    parser.add_argument(
+        "--exchanges", type=Path, default=BUILD / "exchanges", help="if missing, it starts from the recorded replies"
+    )
     parser.add_argument("--prompts", type=positive, default=2, help="unanswered prompts for each region")
     parser.add_argument("--jobs", type=positive, default=max((os.cpu_count() or 1) // 2, 1), help="searches at a time")
     parser.add_argument("--compare", action="store_true", help="also time the winners against the built-in search")
     options = parse(parser, argv, WORKLOADS)
+    if not options.exchanges.exists():
+        shutil.copytree(REPLIES, options.exchanges)
     variants = {
         name: [FULL, *[PLAIN] * (name in UNTAUGHT), *[BUILT_IN] * (options.compare and GROUP_OF[name] == "attention")]
         for name in options.names
     }
     file = ResultFile(options.output, options.size)
     jobs = [(name, variant) for name in reversed(options.names) for variant in variants[name]]
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         searches = [pool.submit(_search, name, options.size, _variables(options, variant)) for name, variant in jobs]
         for (name, variant), search in zip(jobs, searches):
             file.add(variant, name, search.result())
