@@ -1,7 +1,11 @@
 """The LLM search from end to end: the real client, the real gate, and the interpreter."""
 
 import json
+import signal
+import subprocess
+import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,13 +13,18 @@ from typer.testing import CliRunner
 
 import torch_kband
 from tests.model_server import model_server
-from tests.scripted_server import CutShort, Raw, Reply, Reset, ScriptedServer, Status, dead_url, in_turn
+from tests.scripted_server import CutShort, Hang, Raw, Reply, Reset, ScriptedServer, Status, dead_url, in_turn
 from tests.written import balance, balance_input, balance_kernel, fenced, role_of
 from torch_kband.backend.resolve import KbandWarning
 from torch_kband.backend.shares import Share, Shares
+from torch_kband.cache.store import Store
 from torch_kband.cli.main import app
+from torch_kband.measure.client import Gate
+from torch_kband.measure.protocol import Trial
 from torch_kband.search import bandit
+from torch_kband.search.journal import Journal
 from torch_kband.search.llm import dialect, endpoint
+from torch_kband.settings import read_settings
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 KEY = "sk-never-to-be-seen-0123456789"
@@ -176,3 +185,84 @@ def test_a_real_model_server_is_understood_and_its_bad_replies_are_refused(use, 
     assert region.reason.startswith("got no kernel from the LLM: no reply passed the gate")
     assert len(region.llm["turns"]) == 2
     assert region.llm["prompt_tokens"] > 1000 and region.llm["reply_tokens"] > 0 and not region.llm["estimated"]
+
+
+def test_a_derived_kernel_is_not_searched_again_because_an_llm_is_set_up(use):
+    def attention(q, k, v):
+        return (q @ k.mT).softmax(-1) @ v
+
+    with ScriptedServer(in_turn("no")) as server:
+        use(server.url)
+        regions = [only_region(attention, *torch.randn(3, 1, 20, 16).split(1)) for _ in range(2)]
+    assert [(region.status, region.cached) for region in regions] == [("replaced", False), ("replaced", True)]
+
+
+def test_more_dollars_or_another_model_search_again_once(use, monkeypatch):
+    monkeypatch.setenv("KBAND_LLM_PRICES", "3,15")
+    monkeypatch.setitem(bandit.POLICIES, "default", bandit.Policy(llm_rounds=1))
+    cached = []
+    with ScriptedServer(in_turn("I would rather not.")) as server:
+        for model, dollars in [("a", "0"), ("a", "5"), ("a", "1"), ("b", "5"), ("a", "5"), ("b", "5")]:
+            use(server.url, model)
+            monkeypatch.setenv("KBAND_BUDGET_DOLLARS", dollars)
+            cached.append(only_region().cached)
+    assert (cached, len(server.requests)) == ([False, False, True, False, True, True], 2)
+
+
+@pytest.mark.slow
+def test_a_submitted_kernel_that_a_later_search_finds_wrong_is_not_used_again(use, monkeypatch, tmp_path):
+    only_region()
+    (tmp_path / "kernel.py").write_text(balance_kernel())
+    assert kband("region", "submit", tmp_path / "kernel.py").exit_code == 0
+    monkeypatch.setattr(Gate, "check", lambda self, kernel: Trial("on the real inputs: out0 is wrong"))
+    monkeypatch.setitem(bandit.POLICIES, "default", bandit.Policy(llm_rounds=1))
+    with ScriptedServer(in_turn("I would rather not.")) as server:
+        use(server.url)
+        assert [only_region().status for _ in range(2)] == ["kept", "kept"]
+    monkeypatch.delenv("KBAND_LLM_MODEL")
+    assert only_region().status == "kept"
+
+
+@pytest.mark.parametrize(
+    "damage", [{"region": {}}, {"device": "x"}, {"line": 7}, {"share": "most"}, {"inductor_options": []}], ids=str
+)
+def test_a_damaged_note_is_left_out_and_written_again(damage):
+    key = only_region().key
+    [path] = read_settings()[0].cache_dir.glob("*/regions/*.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | damage))
+    assert kband("region", "show").exit_code == 2
+    only_region()
+    assert key in kband("region", "list").stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT], ids=["kill", "ctrl-c"])
+def test_a_process_that_is_ended_pays_for_no_reply_twice(use, ending):
+    script = (
+        "import signal, torch_kband; from tests.written import *; signal.signal(2, signal.default_int_handler); "
+        "torch_kband.explain(balance, balance_input())"
+    )
+    with ScriptedServer(in_turn(fenced(balance_kernel(steps=5)), Hang(), fenced(balance_kernel()))) as server:
+        use(server.url)
+        with subprocess.Popen([sys.executable, "-c", script], cwd=Path(__file__).parents[2]) as process:
+            try:
+                server.wait_for_requests(2)
+                process.send_signal(ending)
+                assert process.wait(60) != 0
+            finally:
+                process.kill()
+        region = only_region()
+    assert [role_of(request.prompt) for request in server.requests] == ["first", "repair", "repair"]
+    assert region.status == "replaced"
+    assert not list(read_settings()[0].cache_dir.glob("*/searches/*"))
+
+
+def test_a_search_without_an_llm_keeps_the_replies_that_were_paid_for(monkeypatch):
+    def attention(q, k, v):
+        return (q @ k.mT).softmax(-1) @ v
+
+    path = read_settings()[0].cache_dir / "journal"
+    Journal(path).write("reply", text="paid for")
+    monkeypatch.setattr(Store, "journal_path", lambda *key: path)
+    assert only_region(attention, *torch.randn(3, 1, 20, 16).split(1)).status == "replaced"
+    assert "paid for" in path.read_text()

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import textwrap
 import threading
 from dataclasses import replace
 from itertools import count
@@ -11,14 +12,17 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.scripted_server import Hang, Raw, Reply, ScriptedServer, Status, in_turn
+from tests.scripted_server import Hang, Raw, Reply, Reset, ScriptedServer, Status, in_turn
 from tests.written import balance, balance_input, balance_kernel, fenced, role_of
+from torch_kband.backend.searching import _written_before, entry_of
 from torch_kband.lower.space import DerivedSpace
-from torch_kband.measure.protocol import Baseline, Resources, Trial, Verdict
+from torch_kband.measure.protocol import Baseline, GateError, Resources, Trial, Verdict
 from torch_kband.region.trace import trace_region
+from torch_kband.search import turns
 from torch_kband.search.bandit import DEFAULT
 from torch_kband.search.brief import Brief
 from torch_kband.search.journal import Journal
+from torch_kband.search.llm import endpoint
 from torch_kband.search.run import search
 from torch_kband.search.skills.library import Library
 from torch_kband.search.skills.skill import Skill
@@ -328,7 +332,134 @@ def test_an_interrupted_search_goes_on_and_pays_for_no_reply_twice(lab, seed):
         ("```python\ndef plan(a): 1\n```\nNo, wait:\n```python\ndef plan(a): 2\n", "def plan(a): 2\n"),
         ("```python\nx = 1\n```", "x = 1\n"),
         ("I cannot help with that.", ""),
+        ("1. The file:\n   ```python\n   def plan(a):\n       1\n   ```\n", "def plan(a):\n    1\n"),
+        ("Here: ```python\ndef plan(a): 1```\nDone.", "def plan(a): 1"),
+        ("~~~python\rdef plan(a): 1\r~~~", "def plan(a): 1\n"),
+        ("```\nA stray fence.\n```python\ndef plan(a): 1\n```\n", "def plan(a): 1\n"),
+        ("def plan(a):\xa01 # \x1b[2J\ud800\u202e\0\n", "def plan(a): 1 #  [2J   \n"),
     ],
 )
 def test_the_last_whole_file_of_a_reply_counts(reply, code):
     assert code_in(reply) == code
+
+
+def test_thinking_is_no_part_of_a_reply(lab):
+    kernel = textwrap.indent(takes(4), "  ")
+    outcome = lab.search(in_turn(f"<think>\n{takes('wrong')}\n```\n</think>\n{kernel}"), rounds=1)
+    assert times(outcome) == [3.6]
+
+
+def test_a_runaway_reply_is_not_sent_back(lab):
+    outcome = lab.search(in_turn(Reply(fenced(balance_kernel() * 4000), usage=(9, 9)), takes(4)), rounds=2)
+    assert (lab.roles, times(outcome)) == (["first", "first"], [None, 3.6])
+
+
+def test_no_control_character_of_a_reply_reaches_the_result(lab):
+    lab.judge.verdict_fault = lambda kernel: "it says \x1b[2J\ud800" + "x" * 10**5
+    outcome = lab.search(in_turn(takes("4 ms \x1b]0;title\x07 in 4")), rounds=1)
+    texts = [outcome.finalist.kernel.source, *outcome.faults, outcome.consulted.turns[0]["idea"]]
+    assert all(text.replace("\n", "").isprintable() and len(text) < 3000 for text in texts)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_damaged_replies_never_cost_the_derived_kernel(lab, seed):
+    rng = random.Random(seed)
+    pieces = ["```", "(" * 300, "\0", "\ud800", "9" * 5000, "10**30", "-1", "0", "\n", "</think>", "None", "'\\x1b'"]
+    restated = "def restated(in0):\n    return (in0 @ in0.mT * 1).softmax(-1) @ in0\n"
+
+    def respond(prompt):
+        words = re.split(r"(\W)", rng.choice([takes(9), fenced(restated)]))
+        words[rng.randrange(len(words))] = rng.choice(pieces)
+        return "".join(words)
+
+    lab.lift()
+    outcome = lab.search(respond, rounds=8)
+    assert outcome.kernel and outcome.consulted.finished and len(outcome.consulted.turns) == 8
+
+
+def break_on(lab, method, words):
+    sound = getattr(lab.judge, method)
+
+    def call(kernel, *arguments):
+        if words in kernel.source:
+            raise GateError("the gate's worker failed")
+        return sound(kernel, *arguments)
+
+    setattr(lab.judge, method, call)
+
+
+def test_a_reply_that_breaks_the_reader_or_the_gate_is_a_refused_turn(lab, monkeypatch):
+    def parse(code, region, sound=turns.parse_template):
+        return 1 / 0 if "takes 2 ms" in code else sound(code, region)
+
+    monkeypatch.setattr(turns, "parse_template", parse)
+    break_on(lab, "check", "takes 1 ms")
+    outcome = lab.search(in_turn(takes(1), takes(2), takes(4)), rounds=3)
+    first, second, third = (turn["fault"] for turn in outcome.consulted.turns)
+    assert "worker failed" in first and "ZeroDivisionError" in second and third is None
+    assert outcome.kernel and outcome.consulted.finished and not outcome.consulted.troubles
+
+
+@pytest.mark.parametrize("lifted", [False, True])
+def test_a_gate_that_keeps_failing_ends_the_requests_and_leaves_the_search_unfinished(lab, lifted):
+    if lifted:
+        lab.lift()
+    break_on(lab, "check", "takes")
+    outcome = lab.search(lambda prompt: takes(1))
+    assert (len(lab.prompts), bool(outcome.kernel), outcome.consulted.finished) == (3, lifted, False)
+    assert "worker failed" in outcome.consulted.troubles[0]
+
+
+def test_a_written_finalist_that_breaks_the_gate_yields_and_is_no_loss(lab):
+    break_on(lab, "verdict", "takes")
+    with pytest.raises(GateError):
+        lab.search(in_turn(takes(4)), rounds=1)
+    lab.lift()
+    assert lab.search(in_turn(takes(4)), rounds=1).finalist.lowering == "streamed"
+
+
+def test_a_written_kernel_that_loses_on_its_launches_yields_to_the_derived_one(lab):
+    lab.lift()
+    lab.judge.verdict = lambda kernel, written: Verdict(None, 1e-3, 12.0 if written else 5.0, 10.0, "inductor")
+    outcome = lab.search(in_turn(takes(4.5)), rounds=1)
+    assert outcome.kernel and outcome.finalist.lowering == "streamed"
+
+
+def test_a_failed_endpoint_leaves_the_next_run_its_budget(lab, monkeypatch):
+    monkeypatch.setattr(endpoint, "BACKOFF_SECONDS", 0.001)
+    assert not lab.search(in_turn(Reset()), budget_tokens=30_000).consulted.finished
+    assert times(lab.search(in_turn(takes(4)), rounds=1, budget_tokens=30_000)) == [3.6]
+
+
+def places(data):
+    for name, value in data.items():
+        yield data, name
+        yield from places(value) if isinstance(value, dict) else ()
+
+
+@pytest.mark.parametrize("junk", ["x", [1], {"a": 1}, None, -1, 0, float("nan")], ids=repr)
+def test_a_journal_with_wrong_values_still_ends_in_a_kernel(lab, junk):
+    lab.search(lambda prompt: takes(4), rounds=2)
+    journal, damaged = lab.folder / "journal", []
+    for line in journal.read_text().split("\n")[1:]:
+        for number in range(len(list(places(json.loads(line))))):
+            holder, name = list(places(event := json.loads(line)))[number]
+            holder[name] = junk
+            damaged.append(json.dumps(event))
+    random.Random(0).shuffle(damaged)
+    journal.write_text("\n".join(damaged))
+    outcome = lab.search(lambda prompt: takes(3), rounds=20, skills=False)
+    assert outcome.kernel and not outcome.consulted.troubles
+
+
+@pytest.mark.parametrize("restated", [False, True])
+def test_a_later_search_starts_from_the_very_kernel_that_was_cached(lab, restated):
+    reply = takes(4)
+    if restated:
+        lab.lift()
+        lab.space, reply = None, fenced("def restated(in0):\n    return (in0 @ in0.mT).softmax(-1) @ in0\n")
+        lab.judge.check = lambda kernel: Trial(None, 1e-3, 4.0 if kernel.launches[0].warps == 8 else 5.0)
+    entry = entry_of(lab.search(in_turn(reply), rounds=1), {}, lifted=False)
+    [family] = _written_before([entry, entry], Brief(lab.region, CUDA, Settings()))
+    lab.judge.trials = lambda kernels, deadline: [None] * len(kernels)
+    assert search(None, lab.judge, budget_seconds=0, device=CUDA, label="layer", known=[family]).kernel == entry.kernel

@@ -82,7 +82,12 @@ class Bench:
             best = next(attempt for attempt in outcome.history if attempt.candidate is outcome.finalist)
             signatures, cached = self._signatures(gate), self._cached()
             signatures.profile([best], urgent=True)
-            rival = gate.check(cached.kernel).milliseconds if cached and cached.kernel and best.timed else None
+            rival = None
+            if cached and cached.kernel and best.timed:
+                # The cache chooses by the time that it holds, so a winner must beat that too.
+                rival = min(
+                    filter(None, [gate.check(cached.kernel).milliseconds, cached.gpu_milliseconds]), default=None
+                )
         wins = outcome.verdict.wins and (rival is None or best.milliseconds < rival)
         if wins:
             self._keep(outcome)

@@ -7,6 +7,8 @@ from enum import Enum
 from pathlib import PurePath
 from typing import Any, Literal
 
+from torch_kband.search.text import printable
+
 
 class Cause(str, Enum):
     """Why a region was kept."""
@@ -83,7 +85,7 @@ class Report:
                 region.short_line,
                 region.reason,
             )
-            table.add_row(*(Text(cell or "") for cell in cells))
+            table.add_row(*(Text(printable(cell or "")) for cell in cells))
         text = io.StringIO()
         Console(file=text, width=160, force_jupyter=False, color_system=None).print(table)
         return "\n".join([*(line.rstrip() for line in text.getvalue().splitlines()), *self._costs()])

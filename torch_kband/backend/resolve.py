@@ -132,12 +132,7 @@ class _Resolver:
         from torch_kband.backend.searching import search_region
 
         request = self.request
-        entry = search_region(brief, space, request.label, request.real_inputs(), request.inductor_options, self.note)
-        try:
-            self.store.put(*self.key, entry)
-        except CacheError as error:
-            self.note(error)
-        return entry
+        return search_region(brief, space, request.label, request.real_inputs(), request.inductor_options, self.note)
 
 
 def _without_llm(settings: Settings) -> Settings:

@@ -1,4 +1,4 @@
-"""One region's search, from its set-up to its entry for the cache. A warm start never imports this."""
+"""One region's search, from its set-up to its entry in the cache. A warm start never imports this."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -10,7 +10,7 @@ import torch
 from torch_kband.backend.dump import dump_search
 from torch_kband.cache.entry import Entry, Loss
 from torch_kband.cache.fingerprint import fingerprint
-from torch_kband.cache.store import Store
+from torch_kband.cache.store import CacheError, Store
 from torch_kband.formula.errors import Unsupported
 from torch_kband.lower.space import DerivedSpace
 from torch_kband.measure.client import PATIENT_BASELINE_SECONDS, Gate
@@ -87,16 +87,29 @@ def search_region(
     consulted = outcome.consulted
     for trouble in consulted.troubles if consulted else ():
         note(LlmTrouble(f"{trouble}. The best kernel so far is used"))
-    if consulted is None or (consulted.finished and not consulted.waiting):
-        journal.finish()
-    return replace(
+    entry = replace(
         entry_of(outcome, inductor_options, lifted=space is not None),
         budget_seconds=settings.budget_seconds,
         thorough=settings.thorough,
-        llm=llm if consulted and consulted.finished else None,
-        budget_tokens=settings.budget_tokens if consulted else 0,
+        llm=llm if consulted is None or consulted.finished else None,  # in the interpreter, it may not be needed
+        budget_tokens=settings.budget_tokens if llm else 0,
+        budget_dollars=settings.budget_dollars if llm else None,
         consulted=_plain(consulted, settings.llm_model) if consulted else None,
     )
+
+    def refutes(old: Entry) -> bool:
+        lost = outcome.finalist.kernel if outcome.finalist and outcome.slower else None
+        same_race = old.inductor_options == entry.inductor_options
+        return old.kernel is not None and (old.kernel in outcome.refuted or (old.kernel == lost and same_race))
+
+    try:
+        store.put(*key, entry, refutes)
+    except CacheError as error:
+        note(error)
+    else:
+        if (consulted.finished and not consulted.waiting) if consulted else not journal.holds_replies:
+            journal.finish()
+    return entry
 
 
 def entry_of(outcome: Outcome, inductor_options: dict[str, Any], lifted: bool) -> Entry:
@@ -135,9 +148,11 @@ def _loss(outcome: Outcome, verdict: Verdict, lifted: bool) -> Loss:
 
 def _written_before(entries: Sequence[Entry], brief: Brief) -> Iterator[Family]:
     """A new search starts from what was written for earlier ones, so that it never ends with less."""
-    for number, text in enumerate(dict.fromkeys(entry.text for entry in entries if entry.text)):
-        with suppress(Refused):
-            yield family_of(text, f"cached-{number}", brief)
+    for number, entry in enumerate({entry.kernel: entry for entry in entries if entry.text}.values()):
+        with suppress(Refused, TypeError):  # another release may have other rules, or other schedules
+            family = family_of(entry.text or "", f"cached-{number}", brief)
+            family.tuned = family.from_dict(entry.schedule) if entry.schedule else None
+            yield family
 
 
 def _plain(consulted: Consulted, model: str | None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The result of one search, and which compiles it settles."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -42,6 +43,8 @@ class Entry:
     llm: str | None = None  # identifies the LLM that the search consulted to the end
     budget_tokens: int = 0
     consulted: dict[str, Any] | None = None  # the LLM's part, as the report gives it
+    budget_dollars: float | None = None  # None for no limit
+    withdrawn: bool = False  # its kernel failed or lost in a later search, so only its text is still of use
 
     def __post_init__(self) -> None:
         if (self.kernel is None) == (self.loss is None):
@@ -55,7 +58,7 @@ class Entry:
         if llm is not None:
             if llm != self.llm or settings.budget_tokens > self.budget_tokens:
                 return False
-            if settings.budget_seconds > self.budget_seconds:
+            if settings.budget_seconds > self.budget_seconds or _limit(settings) > _limit(self):
                 return False
         return self.settles(settings.budget_seconds, settings.thorough, inductor_options)
 
@@ -69,6 +72,10 @@ class Entry:
             return not thorough or self.budget_seconds >= budget_seconds
         same_race = raced == asked or (self.loss is not None and self.loss.kind == "gate")
         return same_race and self.thorough >= thorough and self.budget_seconds >= budget_seconds
+
+
+def _limit(owner: Settings | Entry) -> float:
+    return math.inf if owner.budget_dollars is None else owner.budget_dollars
 
 
 def _plain(options: Options) -> dict[str, Any]:

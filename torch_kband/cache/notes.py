@@ -1,9 +1,8 @@
 """The regions that compiles have met, without their data, so that `kband region` can work on them later."""
 
 import json
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -12,6 +11,7 @@ from torch_kband.region.graph import Region
 from torch_kband.region.stored import from_json, to_json
 
 FORMAT = 1
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError)
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,11 @@ class Notes:
         self._folder = folder
 
     def is_current(self, region_key: str, **facts: Any) -> bool:
-        with suppress(OSError, ValueError, KeyError, TypeError):
+        with suppress(*_DAMAGE):
             known = json.loads(self._path(region_key).read_bytes())
-            return known["format"] > FORMAT or all(known[name] == value for name, value in facts.items())
+            if known["format"] > FORMAT:
+                return True
+            return _from_dict(known).region.key == region_key and all(known[name] == facts[name] for name in facts)
         return False
 
     def add(self, note: Note) -> None:
@@ -47,16 +49,22 @@ class Notes:
 
     def all(self) -> list[Note]:
         """The largest share first."""
-        return sorted(self._readable(), key=lambda note: -(note.share or 0.0))
-
-    def _readable(self) -> Iterator[Note]:
+        notes = []
         for path in sorted(self._folder.glob("*.json")):
-            with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-                data = json.loads(path.read_bytes())
-                if data.pop("format") == FORMAT:
-                    yield Note(
-                        **data | {"region": from_json(data["region"]), "share": data["share"] and float(data["share"])}
-                    )
+            with suppress(*_DAMAGE):
+                if (note := _from_dict(json.loads(path.read_bytes()))).region.key == path.stem:  # not a stray copy
+                    notes.append(note)
+        return sorted(notes, key=lambda note: -(note.share or 0.0))
 
     def _path(self, region_key: str) -> Path:
         return self._folder / f"{region_key}.json"
+
+
+def _from_dict(data: dict[str, Any]) -> Note:
+    known = {field.name: data[field.name] for field in fields(Note) if field.name != "region"}
+    note = Note(from_json(data["region"]), **known)
+    texts = (note.line, note.precision, "" if note.unlifted is None else note.unlifted)
+    sound = data["format"] == FORMAT and note.device in ("cuda", "cpu") and isinstance(note.inductor_options, dict)
+    if not (sound and all(isinstance(text, str) for text in texts) and (note.share is None or 0 <= note.share <= 1)):
+        raise ValueError("not a note")
+    return note

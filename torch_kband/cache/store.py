@@ -2,8 +2,9 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock
@@ -35,7 +36,7 @@ class Store:
         llm: str | None = None,
     ) -> Entry | None:
         """The best entry that answers a compile with these settings; without settings, the latest entry."""
-        entries = self._entries(region_key, fingerprint)
+        entries = [entry for entry in self._entries(region_key, fingerprint) if not entry.withdrawn]
         if settings is None:
             return entries[-1] if entries else None
 
@@ -71,13 +72,24 @@ class Store:
     def is_writable(self) -> bool:
         return os.access(next(filter(os.path.exists, (self.folder, *self.folder.parents))), os.W_OK)
 
-    def put(self, region_key: str, fingerprint: Fingerprint, entry: Entry) -> None:
-        """Add an entry. Those of other settings stay, so that two modes do not undo each other's searches."""
+    def put(
+        self,
+        region_key: str,
+        fingerprint: Fingerprint,
+        entry: Entry,
+        refutes: Callable[[Entry], bool] = lambda old: False,
+    ) -> None:
+        """Add an entry, and withdraw those that its search `refutes`.
+
+        Those of other settings stay, so that two modes or two models do not undo each other's searches.
+        """
 
         def with_entry(text: bytes | None) -> str:
             if record.is_newer(text):
                 raise ValueError("a newer release of torch_kband wrote this entry")
-            kept = [old for old in record.decode(text, region_key, fingerprint) if _search(old) != _search(entry)]
+            olds = record.decode(text, region_key, fingerprint)
+            marked = (replace(old, withdrawn=True) if refutes(old) else old for old in olds)
+            kept = [old for old in marked if _search(old) != _search(entry) or (old.withdrawn and old.text)]
             return record.encode(region_key, fingerprint, [*kept, entry])
 
         with self._reporting("write"):
@@ -112,5 +124,7 @@ class Store:
             raise CacheError(f"cannot {action} the kernel cache in {self.folder}: {database.cause(error)}") from error
 
 
-def _search(entry: Entry) -> tuple[Options, float, bool, bool]:
-    return entry.inductor_options, entry.budget_seconds, entry.thorough, entry.llm is None
+def _search(entry: Entry) -> tuple[object, ...]:
+    """What a new entry replaces an old one by. Reply files grow from run to run, so all sets of them count as one."""
+    llm = entry.llm and ((entry.consulted or {}).get("model", entry.llm), entry.budget_tokens, entry.budget_dollars)
+    return entry.inductor_options, entry.budget_seconds, entry.thorough, llm

@@ -11,13 +11,14 @@ import typer
 
 from torch_kband.cli.output import CHECK_FAILED, AsJson, fail, print_json, print_table, settings
 from torch_kband.search.llm import files
+from torch_kband.search.text import printable
 
 if TYPE_CHECKING:  # they import torch, which `--help` should not wait for
     from torch_kband.backend.by_hand import Bench, Submission
     from torch_kband.cache.notes import Note
 
 MOST_FILE_BYTES = 1 << 20
-_KEY_LINE = re.compile(r"(?im)^# *region: *([0-9a-f]{4,64})\s*$")
+_KEY_LINE = re.compile(r"(?im)^[ \t]*# *region: *([0-9a-f]{4,64})\s*$")
 _KEY_HELP = "The start of a key from `kband region list`."
 
 app = typer.Typer(help="Write a region's kernel yourself, or have a coding agent do it.", no_args_is_help=True)
@@ -40,7 +41,8 @@ def list_regions(as_json: AsJson = False) -> None:
         print_json(rows)
     elif rows:
         cells = ((row | {"share": f"{row['share'] or 0:.0%}"}).values() for row in rows)
-        print_table(["key", "device", "share", "line", "why it does not lift"], map(list, cells))
+        texts = ([printable(str(cell or "")) for cell in row] for row in cells)
+        print_table(["key", "device", "share", "line", "why it does not lift"], texts)
     else:
         typer.echo(_none_yet())
 
@@ -58,7 +60,7 @@ def show(
         fail(f"there is no strategy {strategy!r}; choose from {', '.join(ADVICE)}")
     note = _chosen(key, must_be_alone=False)
     with _bench(note) as bench:
-        typer.echo(bench.task(strategy))
+        typer.echo(printable(bench.task(strategy)))
     typer.echo(f"Add the line `# region: {note.region.key[:16]}`, save the file, and run `kband region submit FILE`.")
 
 

@@ -69,6 +69,10 @@ class BuiltIn:
                 kernel = family.build(setting)
             except (Unsupported, KernelError) as reason:
                 return Candidate(family, setting, None, f"cannot be derived: {reason}", parent, strategy)
+            except Exception as error:
+                if family.text is None:
+                    raise
+                return Candidate(family, setting, None, f"cannot be derived: {error!r}", parent, strategy)
             if kernel.digest not in self._digests:
                 self._digests.add(kernel.digest)
                 return Candidate(family, setting, kernel, None, parent, strategy)

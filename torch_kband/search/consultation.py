@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch_kband.kernel.template import MOST_TEXT_CHARACTERS
+from torch_kband.measure.protocol import Baseline
 from torch_kband.region.graph import PRODUCTS, Region, TensorSpec
 from torch_kband.search.attempt import Attempt
 from torch_kband.search.bandit import LLM, Policy, Pull
@@ -20,9 +22,11 @@ from torch_kband.search.signatures import Signatures
 from torch_kband.search.skills.learning import SELECT, SUMMARISE, Learner
 from torch_kband.search.skills.skill import Skill
 from torch_kband.search.techniques.pack import Pack, PackError, pack_for
+from torch_kband.search.text import shown, without_thinking
 from torch_kband.search.turns import FIRST, REPAIR, RESTATE, REWRITE, TRIAL, WRITING, Refused, Turn, code_in, family_of
 
 MOST_REPAIRS = 2  # in a row, of one kernel
+MOST_MISHAPS = 3  # failures of the gate or of kband, after which more replies are not worth paying for
 NEAR_FLOOR = 1.2  # times the memory floor; no card streams at its peak rate
 _SCORE_GROWTH = 4  # a product this much larger than its operands is a score matrix
 
@@ -32,7 +36,7 @@ class Consulted:
     usage: Usage
     troubles: tuple[str, ...] = ()
     waiting: int = 0  # prompt files without a reply
-    finished: bool = True  # False if the endpoint failed, so that another run could get further
+    finished: bool = True  # False if the endpoint or the gate failed, so that another run could get further
     ending: str = ""  # why nothing more was asked
     turns: list[dict[str, Any]] = field(default_factory=list)
     skills: dict[str, float | None] = field(default_factory=dict)  # each draft's speed-up at its gate
@@ -45,42 +49,60 @@ class Consultation:
         self._turns: list[Turn] = []
         self._pulls: dict[str, Pull] = {}
         self._troubles: list[str | None] = []
-        self._inductor = rounds.judge.baseline()
+        self._inductor = Baseline()
+        with rounds.shielded():
+            self._inductor = rounds.judge.baseline()
         self._prompts = Prompts(brief, self._pack(), self._inductor, signatures)
         self._learner = Learner(brief, self._prompts)
         self._talk = Conversation(brief, rounds.journal, rounds.deadline)
 
     def run(self, known: Sequence[Family]) -> Consulted:
         talk, rounds = self._talk, self._rounds
+        completed = survived = False
         try:
-            with talk.model:
-                for exchange in talk.earlier():
-                    if time.monotonic() < rounds.deadline or rounds.best() is None:
-                        self._take(*exchange)
-                for family in known:  # only now, so that a reply that is also cached counts as its turn
-                    rounds.adopt(family)
-                rounds.settle()
-                self._ask_all()
-                while not self._is_good_enough() and (reply := talk.next_reply()):
-                    self._take(*reply)
-                    self._ask_all()
-                    rounds.settle()
-                survived = talk.model.open and bool(self._turns)
+            with talk.model, rounds.shielded():
+                self._converse(known)
+                completed, survived = len(rounds.mishaps) < MOST_MISHAPS, talk.model.open and bool(self._turns)
         finally:
             talk.note_usage()
             self._refresh()
             self._score()
         model = talk.model
+        answered = survived or model.trouble is None
+        if not answered:
+            talk.forgive_failures()
+        if broken := bool(rounds.mishaps) and not (completed and rounds.best()):
+            self._troubles.append(f"the LLM's part of the search ended early: {_described(rounds.mishaps[-1])}")
         return Consulted(
             model.usage,
             tuple(filter(None, [model.trouble, self._learner.trouble, *self._troubles])),
             len(talk.unanswered),
-            survived or model.trouble is None,
+            answered and not broken,
             "the baseline is near the memory floor" if self._is_good_enough() else "the budget allowed no reply",
             [self._facts(turn) for turn in self._turns],
             {draft.skill.name: draft.speedup for draft in self._learner.drafts},
             self._baseline(),
         )
+
+    def _converse(self, known: Sequence[Family]) -> None:
+        talk, rounds = self._talk, self._rounds
+        for exchange in talk.earlier():
+            if time.monotonic() < rounds.deadline or rounds.best() is None:
+                self._take(*exchange)
+        for family in known:  # only now, so that a reply that is also cached counts as its turn
+            with rounds.shielded():
+                rounds.adopt(family)
+        with rounds.shielded():
+            rounds.settle()
+        self._ask_all()
+        while not self._is_over() and (reply := talk.next_reply()):
+            self._take(*reply)
+            self._ask_all()
+            with rounds.shielded():
+                rounds.settle()
+
+    def _is_over(self) -> bool:
+        return len(self._rounds.mishaps) >= MOST_MISHAPS or self._is_good_enough()
 
     def _pack(self) -> Pack | None:
         settings = self._brief.settings
@@ -105,7 +127,7 @@ class Consultation:
     def _ask_all(self) -> None:
         self._rounds.progress.status = "asking the LLM"
         self._refresh()
-        while self._talk.has_room and not self._is_good_enough() and (question := self._next_question()):
+        while self._talk.has_room and not self._is_over() and (question := self._next_question()):
             self._talk.ask(question)
 
     def _refresh(self) -> None:
@@ -156,7 +178,8 @@ class Consultation:
     def _deserves_repair(self, turn: Turn) -> bool:
         if turn.result or not turn.code or turn.question.role == TRIAL or self._was_asked(REPAIR, turn.name):
             return False
-        return len(self._lineage(turn.question)) <= MOST_REPAIRS
+        # A runaway reply would take the whole token budget as a prompt.
+        return len(turn.code) <= MOST_TEXT_CHARACTERS and len(self._lineage(turn.question)) <= MOST_REPAIRS
 
     def _lineage(self, question: Question) -> list[Question]:
         """The question, then the one whose reply it repairs, and so on."""
@@ -175,9 +198,9 @@ class Consultation:
 
     def _take(self, question: Question, answer: Answer | None) -> None:
         if question.role == SELECT:
-            self._learner.select(answer.text if answer else "")
+            self._learner.select(without_thinking(answer.text) if answer else "")
         elif answer and question.role == SUMMARISE:
-            self._learner.draft(answer.text)
+            self._learner.draft(without_thinking(answer.text))
         elif answer and question.role in WRITING:
             self._rounds.progress.status = "measuring the LLM's kernel"
             pull = self._pull_behind(question)
@@ -197,7 +220,7 @@ class Consultation:
         return self._pulls.get(origin.name)
 
     def _measured(self, question: Question, answer: Answer, parent: Attempt | None) -> Turn:
-        code = code_in(answer.text)
+        code = code_in(without_thinking(answer.text)) or code_in(answer.text)
         cut_off = "the reply was cut off at its length limit, so be briefer: " if answer.truncated else ""
         if not code:
             return Turn(question, fault=f"{cut_off}the reply holds no code")
@@ -206,10 +229,13 @@ class Consultation:
         except Refused as refusal:
             return Turn(question, code, fault=f"{cut_off}{refusal}")
         lag = math.inf if question.role == TRIAL else HOPELESS_LAG  # a skill is judged against a tuned first turn
-        attempt = self._rounds.adopt(family, parent, lag) or self._same_as(family)
-        if attempt is None:
-            return Turn(question, fault="the same kernel was proposed before")
-        return Turn(question, code, attempt if attempt.correct else None, attempt.trial.fault)
+        with self._rounds.shielded():
+            attempt = self._rounds.adopt(family, parent, lag) or self._same_as(family)
+            if attempt is None:
+                return Turn(question, fault="the same kernel was proposed before")
+            return Turn(question, code, attempt if attempt.correct else None, attempt.trial.fault)
+        result = self._rounds.best(family.name)  # the mishap may have come only while it was tuned
+        return Turn(question, code, result, None if result else _described(self._rounds.mishaps[-1]))
 
     def _same_as(self, family: Family) -> Attempt | None:
         """What became of this kernel when it was first proposed."""
@@ -240,6 +266,10 @@ class Consultation:
             elif question.role == SUMMARISE:
                 reward = max((draft.speedup or 0.0 for draft in drafts if draft.passed), default=0.0)
                 model.score(question, reward, {draft.skill.name: draft.speedup for draft in drafts})
+
+
+def _described(error: Exception) -> str:
+    return shown(f"{type(error).__name__}: {error}")
 
 
 def _has_scores(region: Region) -> bool:

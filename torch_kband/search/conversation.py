@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from itertools import count
 
 from torch_kband.search.brief import Brief
-from torch_kband.search.journal import Journal
+from torch_kband.search.journal import Journal, amount
 from torch_kband.search.llm.messages import Answer, Question, Usage
 from torch_kband.search.llm.model import Model
 
@@ -18,7 +18,8 @@ Exchange = tuple[Question, Answer | None]
 class Conversation:
     def __init__(self, brief: Brief, journal: Journal, deadline: float) -> None:
         self._settings, self._journal, self._deadline = brief.settings, journal, deadline
-        self.model = Model(brief.settings, brief.region.key, deadline, brief.share, self._spent())
+        self._paid = self._spent()  # up to the last reply
+        self.model = Model(brief.settings, brief.region.key, deadline, brief.share, self._paid)
         self.asked: dict[str, Question] = {}  # by name, in this run or an earlier one
         self.unanswered: list[Question] = []  # prompt files, each of which holds a place until somebody answers it
         self._in_flight: dict[Future[Answer | None], Question] = {}
@@ -77,18 +78,26 @@ class Conversation:
     def note_usage(self) -> None:
         self._journal.write("usage", usage=asdict(self.model.usage))
 
+    def forgive_failures(self) -> None:
+        """Failed requests count as their worst case, which would leave the next run nothing to ask with."""
+        self._journal.write("usage", usage=asdict(self._paid))
+
     def _keep(self, question: Question, answer: Answer | None) -> None:
         """On the client's thread, so that a reply survives even if the process ends before it is measured."""
         if answer is not None and not answer.replayed:
             if self._settings.llm_exchanges is None:
                 about = asdict(replace(question, prompt=""))
                 self._journal.write("reply", question=about, text=answer.text, truncated=answer.truncated)
+            self._paid = self.model.usage
             self.note_usage()
 
     def _spent(self) -> Usage:
         spent = Usage()
         for event in self._journal.earlier("usage"):
-            with suppress(KeyError, TypeError):
-                spent = Usage() + Usage(**event["usage"])
+            with suppress(KeyError, TypeError, ValueError):
+                usage = Usage(**event["usage"])
+                for number in (usage.requests, usage.prompt_tokens, usage.reply_tokens):
+                    amount(number)
+                spent = replace(usage, dollars=None if usage.dollars is None else amount(usage.dollars))
         # Replaying a folder counts its tokens again.
         return Usage(dollars=spent.dollars) if self._settings.llm_exchanges else spent

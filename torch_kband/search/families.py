@@ -17,6 +17,7 @@ OWN = "own"  # the family that the compiler derives from the region itself
 class Family(Protocol):
     name: str
     text: str | None  # what somebody wrote; None if nothing but the region's graph is behind it
+    tuned: Any  # the setting that an earlier search found, which is then the first start; else None
 
     def starts(self) -> list[Any]: ...
 
@@ -44,9 +45,10 @@ class Derived:
     space: Space
     name: str = OWN
     text: str | None = None
+    tuned: Schedule | None = None
 
     def starts(self) -> list[Schedule]:
-        return self.space.starts()
+        return [self.tuned, *self.space.starts()] if self.tuned else self.space.starts()
 
     def neighbours(self, setting: Schedule, strategy: str) -> list[Schedule]:
         return strategies.neighbours(self.space, setting, strategy)
@@ -84,9 +86,10 @@ class Written:
     def __init__(self, template: Template, name: str, work: Work) -> None:
         self.name, self._template, self._work = name, template, work
         self.text: str | None = template.text
+        self.tuned: Knobs | None = None
 
     def starts(self) -> list[Knobs]:
-        return [tuple((name, choices[0]) for name, (_, choices) in self._knobs.items())]
+        return [self.tuned or self.from_dict({})]
 
     def neighbours(self, setting: Knobs, strategy: str) -> list[Knobs]:
         own, warps = self._serving(strategy), self._serving("vectorization")
@@ -119,7 +122,7 @@ class Written:
         return {name: value for name, value in setting if value or name in self._template.knobs}
 
     def from_dict(self, data: Mapping[str, Any]) -> Knobs:
-        return tuple((name, data.get(name, default)) for name, default in self.starts()[0])
+        return tuple((name, data.get(name, choices[0])) for name, (_, choices) in self._knobs.items())
 
     @cached_property
     def _knobs(self) -> dict[str, tuple[str, tuple[int, ...]]]:

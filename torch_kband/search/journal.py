@@ -9,6 +9,13 @@ from typing import Any
 FORMAT = 1
 
 
+def amount(value: Any, least: float = 0) -> Any:
+    """A number from an event. Raises ValueError where the line is damaged."""
+    if type(value) not in (int, float) or not least <= value < 1e15:
+        raise ValueError(f"{value!r} is no amount")
+    return value
+
+
 class Journal:
     """One line of JSON for each event. It only saves work, so a line that cannot be read or written is skipped."""
 
@@ -32,6 +39,11 @@ class Journal:
                 with self._path.open("a", encoding="utf-8") as file:
                     # The line break comes first, to end whatever a killed writer left.
                     file.write("\n" + json.dumps({"format": FORMAT, "kind": kind, **facts}))
+
+    @property
+    def holds_replies(self) -> bool:
+        """Whether an earlier run had an LLM, whose part a search without one does not finish."""
+        return any(self.earlier("reply")) or any(self.earlier("usage"))
 
     def finish(self) -> None:
         if self._path:

@@ -19,10 +19,10 @@ from torch_kband.search.roofline import memory_floor
 from torch_kband.search.signatures import Signatures
 from torch_kband.search.skills.skill import Skill
 from torch_kband.search.techniques.pack import Pack, lessons
+from torch_kband.search.text import cut
 from torch_kband.search.turns import Turn
 
 MOST_BASELINE_CHARACTERS = 9_000
-MOST_FAULT_CHARACTERS = 2_500
 MOST_TURNS_SHOWN = 8
 
 ADVICE = {
@@ -52,17 +52,13 @@ def code_block(code: str, language: str = "python") -> str:
     return f"```{language}\n{code.strip()}\n```"
 
 
-def _cut(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[: most * 2 // 3]}\n[...]\n{text[-most // 3 :]}"
-
-
 class Prompts:
     def __init__(self, brief: Brief, pack: Pack | None, baseline: Baseline, signatures: Signatures) -> None:
         self._brief, self._pack, self._baseline, self._signatures = brief, pack, baseline, signatures
 
     def first(self, skills: Sequence[Skill], turns: Sequence[Turn]) -> str:
         code = self._baseline.code
-        inductor = code and f"# Inductor's code, to beat\n{code_block(_cut(code, MOST_BASELINE_CHARACTERS))}"
+        inductor = code and f"# Inductor's code, to beat\n{code_block(cut(code, MOST_BASELINE_CHARACTERS))}"
         request = f"# Request\nWrite the fastest Triton kernel that you can for this function. {_REPLY}"
         return _join(*self._background(None, skills), inductor, _earlier(turns), request)
 
@@ -78,7 +74,7 @@ class Prompts:
     def repair(self, failed: Turn) -> str:
         restated = "def restated(" in failed.code
         rules = f"# The form of a restatement\n{_LIFTS}\n{restatement.FORM}" if restated else self._rules()
-        fault = code_block(_cut(failed.fault or "", MOST_FAULT_CHARACTERS), "text")
+        fault = code_block(failed.fault or "", "text")
         request = f"# Request\nFind the cause and repair the file, keeping its idea if that is sound. {_REPLY}"
         return _join(self.task(), rules, f"# The file\n{code_block(failed.code)}", f"It was refused:\n{fault}", request)
 

@@ -4,16 +4,17 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import asdict
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
 from itertools import islice, zip_longest
+from typing import Any
 
 from torch_kband.measure.protocol import Judge, Resources, Trial
 from torch_kband.search.attempt import Attempt, Candidate
 from torch_kband.search.bandit import BUILT_IN, Bandit, Pull
 from torch_kband.search.built_in import BuiltIn
 from torch_kband.search.families import OWN, Family
-from torch_kband.search.journal import Journal
+from torch_kband.search.journal import Journal, amount
 from torch_kband.search.progress import Progress
 from torch_kband.search.strategies import STRATEGIES, footprint
 
@@ -40,17 +41,26 @@ class Rounds:
     ) -> None:
         self.history: list[Attempt] = []
         self.unreached: list[Candidate] = []
+        self.mishaps: list[Exception] = []
         self.judge, self.bandit, self.progress, self.deadline, self.journal = judge, bandit, progress, deadline, journal
         self._proposer = proposer
         self._pulls: dict[Candidate, Pull] = {}
         self._best = math.inf
         self._expected_seconds = 0.0
-        self._settled = {event.get("best") for event in journal.earlier("settled")}
+        self._settled = {str(event.get("best")) for event in journal.earlier("settled")}
 
     def best(self, family: str | None = None) -> Attempt | None:
         """The fastest correct kernel, of all or of one family."""
         own = (one for one in self.history if one.correct and family in (None, one.candidate.family.name))
         return min(own, key=lambda attempt: attempt.milliseconds, default=None)
+
+    @contextmanager
+    def shielded(self) -> Iterator[None]:
+        """For work on somebody's text. Whatever that does to the gate or to kband, the kernels so far must stand."""
+        try:
+            yield
+        except Exception as error:
+            self.mishaps.append(error)
 
     def start(self, family: Family) -> None:
         """Measure the compiler's first guesses."""
@@ -185,17 +195,27 @@ class Rounds:
         """What an earlier run measured. The winner goes through the full gate again, so none of it is trusted."""
         named = {attempt.name: attempt for attempt in self.history}
         for event in self.journal.earlier("attempt"):
-            with suppress(KeyError, TypeError, ValueError, AttributeError):  # a damaged line
+            with suppress(Exception):  # a damaged line, whose setting the compiler may refuse in any way
                 if event["family"] != family.name:
                     continue
-                used, parent, strategy = event["trial"]["resources"], named.get(event["parent"]), event["strategy"]
-                trial = Trial(**event["trial"] | {"resources": used and Resources(**used)})
+                trial, parent, name = _trial_from(event["trial"]), named.get(event["parent"]), event["name"]
+                strategy = event["strategy"] if event["strategy"] in STRATEGIES else None
                 candidate = self._proposer.first_new(family, [family.from_dict(event["setting"])], parent, strategy)
                 if candidate is None:
                     continue
-                if (attempt := Attempt(candidate, trial)).name != event["name"]:  # its text or the compiler changed
+                if (attempt := Attempt(candidate, trial)).name != name:  # its text or the compiler changed
                     self._proposer.forget(candidate)
                     continue
                 named[attempt.name] = attempt
-                pulled = parent and parent.timed and strategy in STRATEGIES
-                self._learn(attempt, self.bandit.note(BUILT_IN, parent, strategy) if parent and pulled else None)
+                pull = self.bandit.note(BUILT_IN, parent, strategy) if parent and parent.timed and strategy else None
+                self._learn(attempt, pull)
+
+
+def _trial_from(facts: dict[str, Any]) -> Trial:
+    used = facts["resources"] and Resources(**{name: amount(value) for name, value in facts["resources"].items()})
+    trial = replace(Trial(**facts), resources=used or None)
+    amount(used.threads if used else 1, least=1)
+    amount(0 if trial.milliseconds is None else trial.milliseconds)
+    if not isinstance(trial.fault, str | None):
+        raise ValueError("a fault is text")
+    return trial

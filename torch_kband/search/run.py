@@ -9,7 +9,7 @@ import torch
 
 from torch_kband.kernel.plan import Kernel
 from torch_kband.lower.schedule import Space
-from torch_kband.measure.protocol import Judge, Trial, Verdict
+from torch_kband.measure.protocol import GateError, Judge, Trial, Verdict
 from torch_kband.search.attempt import Attempt, Candidate
 from torch_kband.search.bandit import DEFAULT, Bandit, Policy
 from torch_kband.search.brief import Brief
@@ -23,17 +23,19 @@ from torch_kband.search.progress import Progress
 from torch_kband.search.roofline import estimate_peaks
 from torch_kband.search.rounds import Rounds
 from torch_kband.search.signatures import Signatures
+from torch_kband.search.text import shown
 
 Verdicts = list[tuple[Candidate, Verdict]]
 
 
 @dataclass(frozen=True)
 class Outcome:
-    finalist: Candidate | None  # the last kernel that went to the full gate, if any did
+    finalist: Candidate | None  # the best kernel that passed the full gate, else the last that went to it
     verdict: Verdict | None  # on that kernel
     faults: tuple[str, ...]  # each once, those from the full gate first
     history: tuple[Attempt, ...]
     consulted: Consulted | None = None
+    refuted: frozenset[Kernel] = frozenset()  # those that failed a trial or the full gate
 
     @property
     def kernel(self) -> Kernel | None:
@@ -84,9 +86,13 @@ def search(
             rounds.settle(thorough and not (brief or known))
         consulted = Consultation(brief, rounds, signatures, policy).run(known) if brief else None
         for family in () if brief else known:
-            rounds.adopt(family)
+            with rounds.shielded():
+                rounds.adopt(family)
         if brief or known:
-            rounds.settle(thorough)
+            with rounds.shielded():
+                rounds.settle(thorough)
+        if rounds.mishaps and not (consulted or rounds.best()):
+            raise rounds.mishaps[-1]  # it says nothing about the region, so no loss may be cached
         progress.status = "verifying"
         verdicts += _until_one_passes(finalists(rounds.history, rounds.unreached, proposer), judge)
         outcome = replace(_outcome(verdicts, rounds.history), consulted=consulted)
@@ -97,20 +103,41 @@ def search(
 
 
 def _until_one_passes(candidates: Iterable[Candidate], judge: Judge) -> Verdicts:
-    verdicts = []
+    """Kernels come by GPU time, and a written one may lose on its launches alone. A derived one then races too."""
+    verdicts: Verdicts = []
+    mishap, lost = None, False
     for candidate in candidates:
-        kernel = candidate.kernel
-        verdicts.append((candidate, judge.verdict(kernel, candidate.written) if kernel else Verdict(candidate.fault)))
-        if verdicts[-1][1].fault is None:
-            break
+        if lost and candidate.written:
+            continue
+        try:
+            verdict = (
+                judge.verdict(candidate.kernel, candidate.written) if candidate.kernel else Verdict(candidate.fault)
+            )
+        except GateError as error:
+            if not candidate.written:
+                raise
+            mishap = error
+            continue
+        verdicts.append((candidate, verdict))
+        if verdict.fault is None:
+            if verdict.wins or not candidate.written:
+                return verdicts
+            lost = True
+    if mishap and not lost:
+        raise mishap
     return verdicts
 
 
 def _outcome(verdicts: Verdicts, history: Sequence[Attempt]) -> Outcome:
     seen = [verdict.fault for _, verdict in verdicts] + [attempt.trial.fault for attempt in history]
-    faults = tuple(dict.fromkeys(fault for fault in seen if fault is not None))
-    finalist, verdict = verdicts[-1] if verdicts else (None, None)
-    return Outcome(finalist, verdict, faults, tuple(history))
+    faults = tuple(dict.fromkeys(shown(fault) for fault in seen if fault is not None))
+    passed = [pair for pair in verdicts if pair[1].fault is None]
+    passed.sort(key=lambda pair: (pair[1].wins, -(pair[1].milliseconds or 0.0)))
+    finalist, verdict = (passed or verdicts)[-1] if verdicts else (None, None)
+    failed = [one for one, its in verdicts if its.fault] + [one.candidate for one in history if not one.correct]
+    return Outcome(
+        finalist, verdict, faults, tuple(history), refuted=frozenset(one.kernel for one in failed if one.kernel)
+    )
 
 
 def _summary(outcome: Outcome) -> str:
