@@ -5,6 +5,7 @@ import random
 import re
 import textwrap
 import threading
+import time
 from dataclasses import replace
 from itertools import count
 from types import SimpleNamespace
@@ -23,6 +24,7 @@ from torch_kband.search.bandit import DEFAULT
 from torch_kband.search.brief import Brief
 from torch_kband.search.journal import Journal
 from torch_kband.search.llm import endpoint
+from torch_kband.search.rounds import WRITTEN_ROUND_SECONDS
 from torch_kband.search.run import search
 from torch_kband.search.skills.library import Library
 from torch_kband.search.skills.skill import Skill
@@ -168,6 +170,18 @@ def test_repairs_end_and_a_new_kernel_is_asked_for(lab):
 
 def test_knobs_that_do_not_fit_are_shrunk_without_the_llm(lab):
     assert times(lab.search(in_turn(takes(4, knobs="tune(64, 16)")), rounds=1)) == [4]
+
+
+def test_a_setting_that_compiles_slowly_is_left_behind(lab):
+    waits = []
+
+    def trials(kernels, deadline):
+        waits.append(deadline - time.monotonic())
+        return [None if kernel.launches[0].arguments[-1] == "8" else lab.judge.check(kernel) for kernel in kernels]
+
+    lab.judge.trials = trials
+    assert times(lab.search(in_turn(takes(4)), rounds=1, seconds=600)) == [4]
+    assert max(waits) <= WRITTEN_ROUND_SECONDS
 
 
 def test_it_stops_asking_when_nothing_is_gained(lab):

@@ -24,6 +24,7 @@ GRACE = 1 / 3  # of the budget, on top of it, for first guesses that it did not 
 LARGEST_BATCH = 12
 CLIMB_ROUNDS = 3
 HOPELESS_LAG = 3.0  # times the best time; knobs do not close such a gap
+WRITTEN_ROUND_SECONDS = 25.0  # a knob that unrolls a loop can take minutes to compile
 _SHORT_ROUND_SECONDS = 3.0
 _LONGEST_ROUND_SECONDS = 600.0
 _TOO_LARGE = "needs too much"
@@ -160,7 +161,8 @@ class Rounds:
 
     def _measure(self, batch: list[Candidate], deadline: float) -> None:
         kernels = [candidate.kernel for candidate in batch if candidate.kernel]
-        deadline = min(deadline, time.monotonic() + _LONGEST_ROUND_SECONDS)
+        longest = WRITTEN_ROUND_SECONDS if any(one.written for one in batch) else _LONGEST_ROUND_SECONDS
+        deadline = min(deadline, time.monotonic() + longest)
         trials = iter(self.judge.trials(kernels, deadline) if kernels else ())
         for candidate in batch:
             trial = next(trials) if candidate.kernel else Trial(candidate.fault)
