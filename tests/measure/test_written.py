@@ -66,7 +66,7 @@ def test_right_kernels_pass_and_shortcuts_fail(name, device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("name", list(FORMULAS)[::5])
+@pytest.mark.parametrize("name", sorted({*list(FORMULAS)[::5], "emptied_rows_zeroed", "packed_documents"}))
 def test_derived_kernels_pass_the_hard_draws(name, dtype):
     function, _ = FORMULAS[name]
     task = task_of(function, draw_inputs(function, batch=1, time=40, dtype=dtype))
@@ -89,7 +89,7 @@ def test_logits_under_an_exp_are_drawn_wide_although_they_look_like_a_gate(real)
 
 @pytest.mark.parametrize(
     ("function", "wraps"),
-    [(lambda x, i: x[i].sum(1), True), (lambda x, i: x.gather(0, i), False), (lambda x, i: x[i % 5].sum(1), False)],
+    [(lambda x, i: x[i].sum(1), True), (lambda x, i: x.gather(0, i), False), (lambda x, i: x[i % 5].sum(1), True)],
 )
 def test_indices_are_drawn_negative_only_where_eager_takes_them(function, wraps):
     task = task_of(function, [torch.randn(9, 4), torch.randint(0, 9, (20, 4))])

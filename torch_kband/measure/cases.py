@@ -1,11 +1,15 @@
 """The cases of one task: which draws at which lengths, each with its reference."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
-from torch_kband.measure.draws import FALLBACKS, HARD, Draw, Drawer
+from torch_kband.measure.choices import depends_on_ties
+from torch_kband.measure.defined import Ties
+from torch_kband.measure.draws import HARD, Draw, Drawer
 from torch_kband.measure.footprint import available_bytes, peak_bytes
 from torch_kband.measure.protocol import GateError, Task
 from torch_kband.measure.reference import Reference, sampled_reference, whole_reference
@@ -23,6 +27,7 @@ class Case:
     region: Region
     inputs: list[torch.Tensor]
     reference: Reference
+    others: tuple[Callable[[], Reference], ...] = ()  # as right, with ties in another order
 
     @property
     def informative(self) -> bool:
@@ -31,13 +36,23 @@ class Case:
 
     def check(self, outputs: Sequence[torch.Tensor]) -> float:
         """The worst relative RMS error of the outputs, or a `Fault`."""
-        errors = []
-        for number, expected in self.reference.items():
-            try:
-                errors.append(expected.check(outputs[number]))
-            except Fault as fault:
-                raise Fault(f"out{number} {fault}") from None
-        return max(errors, default=0.0)
+        try:
+            return _check(self.reference, outputs)
+        except Fault:
+            for other in self.others:
+                with suppress(Fault, Unusable):
+                    return _check(other(), outputs)
+            raise
+
+
+def _check(reference: Reference, outputs: Sequence[torch.Tensor]) -> float:
+    errors = []
+    for number, expected in reference.items():
+        try:
+            errors.append(expected.check(outputs[number]))
+        except Fault as fault:
+            raise Fault(f"out{number} {fault}") from None
+    return max(errors, default=0.0)
 
 
 class Cases:
@@ -85,6 +100,9 @@ class Cases:
         if not fitting:
             raise GateError("the truth does not fit in memory at any length, and a written kernel needs all of it")
         drawer = self._full if self._full in fitting else max(fitting, key=_input_bytes)
+        if drawer.real is None and self.quick()[0].name == Draw.POSITIVE.value:
+            # Nothing else tells the hard draws to keep their sign.
+            drawer = Drawer(drawer.region, drawer.draw(Draw.POSITIVE), self._device)
         yield from self._new(drawer, drawer.hard_draws(), [])
 
     def _new(self, drawer: Drawer, draws: list[Draw], seen: list[Case]) -> Iterator[Case]:
@@ -94,7 +112,8 @@ class Cases:
                 yield case
 
     def _first_informative(self, drawer: Drawer, keep: bool) -> Case | None:
-        for draw in (Draw.FRESH, *drawer.variations()[:1], Draw.SYNTHETIC, *FALLBACKS):
+        fallbacks = [draw for draw in drawer.fallbacks() if draw not in HARD or drawer not in self._too_large]
+        for draw in (Draw.FRESH, *drawer.variations()[:1], Draw.SYNTHETIC, *fallbacks):
             case = self._case(drawer, draw, keep)
             if case is not None and case.informative:
                 return case
@@ -116,11 +135,15 @@ class Cases:
     def _build(self, drawer: Drawer, draw: Draw) -> Case:
         region, inputs, real = drawer.region, drawer.draw(draw), draw is Draw.REAL
         name = draw.value
-        if drawer is not self._full:
+        if region is not self._full.region:
             name += f" of shapes {', '.join(str(list(spec.shape)) for spec in region.inputs)}"
         if drawer not in self._too_large:
+            first, *others = (
+                partial(whole_reference, region, inputs, drawer.roles, real, draw in HARD, ties)
+                for ties in (Ties if depends_on_ties(region) else [Ties.AS_TORCH])
+            )
             try:
-                return Case(name, region, inputs, whole_reference(region, inputs, drawer.roles, real, draw in HARD))
+                return Case(name, region, inputs, first(), tuple(others))
             except torch.OutOfMemoryError:
                 self._too_large.add(drawer)
             except (IndexError, RuntimeError) as error:

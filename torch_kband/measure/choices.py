@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from torch_kband.measure.defined import leaves_ties_open
 from torch_kband.measure.footprint import is_view
 from torch_kband.measure.tolerance import Fault
 from torch_kband.region.graph import Ref, Region, Step
@@ -42,6 +43,20 @@ def find_choices(region: Region) -> dict[int, Choice]:
                 break
             ref = next(step.refs())
     return choices
+
+
+def depends_on_ties(region: Region) -> bool:
+    """Whether anything is computed from an index that torch may choose among equal values."""
+    indices, count = set[int](), len(region.inputs)
+    for step in region.steps:
+        if any(ref.number in indices for ref in step.refs()):
+            if not (is_view(step) or step.name in _COPIES) or step.results[0].dtype.is_floating_point:
+                return True
+            indices.update(range(count, count + len(step.results)))
+        elif leaves_ties_open(step):
+            indices.add(count + 1)
+        count += len(step.results)
+    return False
 
 
 class ExpectedChoice:

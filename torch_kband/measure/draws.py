@@ -2,12 +2,15 @@
 
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import Enum
+from functools import cached_property
 
 import torch
 
 from torch_kband.kernel.runner import copy_into
-from torch_kband.measure.roles import GATES, MASKED, MASKS, Kind, Role, find_roles
+from torch_kband.measure.ranges import Ranges, can_try, indices_fit, widest
+from torch_kband.measure.roles import GATES, MASKED, MASKS, WHOLE, Kind, Role, find_roles
 from torch_kband.region.graph import Region, TensorSpec
 
 
@@ -29,6 +32,10 @@ class Draw(Enum):
     REPEATED = "inputs with many equal values"
     MASKED_OUT = "logits of which some are minus infinity"
     FROM_THE_END = "negative indices, which count from the end"
+    FEW = "small integers, and the numbers that an input is tested against"
+    MANY = "integers up to the longest axis"
+    SIGNED = "integers and float masks of either sign"
+    WIDE = "large integers"
 
 
 # For formulas that diverge, or leave their domain, on normal values.
@@ -37,7 +44,9 @@ FALLBACKS = (Draw.UNIT, Draw.POSITIVE)
 # For kernels that nobody derived. They show shortcuts that are harmless on mild data only.
 _SCALES = {Draw.LARGE: 4.0, Draw.HUGE: 64.0, Draw.SMALL: 2.0**-10}
 _SHIFTS = {Draw.RAISED: 8.0, Draw.LOWERED: -128.0}
-HARD = (*_SCALES, *_SHIFTS, Draw.REPEATED, Draw.MASKED_OUT, Draw.FROM_THE_END)
+_DISCRETE = (Draw.FEW, Draw.MANY, Draw.SIGNED, Draw.WIDE)
+HARD = (*_SCALES, *_SHIFTS, Draw.REPEATED, Draw.MASKED_OUT, Draw.FROM_THE_END, *_DISCRETE)
+_FEW, _WIDE, _WIDE_KEYS = 8, 2**17, 2**62
 _MASKED_SHARE = 1 / 16
 
 # A log gate of -1.4 overflows exp(-cumsum) in a chunk of 64.
@@ -73,41 +82,90 @@ class Drawer:
         decays = [Draw.WEAK, Draw.STRONG, Draw.EXTREME] if kinds.intersection(GATES) else []
         return decays + ([Draw.MASKS] if kinds.intersection(MASKS) else [])
 
+    def fallbacks(self) -> list[Draw]:
+        integers = any(role.kind is Kind.INTEGER for role in self.roles)
+        return [*FALLBACKS, *((Draw.MANY, Draw.WIDE) if integers else ())]
+
     def hard_draws(self) -> list[Draw]:
+        integers = any(role.kind is Kind.INTEGER for role in self.roles)
+        ranged = integers or bool(self._ranges)
+        soft = any(map(_is_float_mask, self.region.inputs, self.roles))
         applies = {
+            Draw.FEW: ranged or any(role.compared for role in self.roles),
+            Draw.MANY: integers,
+            Draw.SIGNED: ranged or soft,
+            Draw.WIDE: integers,
             Draw.MASKED_OUT: any(role.logit and is_unbounded(role) for role in self.roles),
-            Draw.FROM_THE_END: any(role.wraps and role.limit > 1 for role in self.roles),
+            Draw.FROM_THE_END: any(role.wraps and role.limit > 1 and not role.changed for role in self.roles),
         }
         return [draw for draw in HARD if applies.get(draw, True)]
 
     def draw(self, draw: Draw) -> list[torch.Tensor]:
         """The same values in every process, with the strides of the region's specs."""
+        return self._draw(draw, self._ranges)
+
+    @cached_property
+    def _ranges(self) -> Ranges:
+        """Of the indices that are changed before their use. Without one, such an index keeps its real values."""
+        numbers = [number for number, role in enumerate(self.roles) if role.changed]
+        if not numbers or not can_try(self.region, self.device):
+            return {}
+        inputs = self._draw(Draw.FRESH, {})
+
+        def is_safe(ranges: Ranges) -> bool:
+            # At random for differences of indices, and at either end for sums.
+            for part in (slice(None), slice(1), slice(-1, None)):
+                for number, values in ranges.items():
+                    compact(inputs[number]).random_(values[part].start, values[part].stop, generator=self._generator)
+                if not indices_fit(self.region, inputs):
+                    return False
+            return True
+
+        reach = {n: 4 * max(self._longest, self.roles[n].limit) for n in numbers}
+        most = {n: _within(range(-reach[n], reach[n]), self.region.inputs[n].dtype) for n in numbers}
+        starts = [dict.fromkeys(numbers, range(value, value + 1)) for value in (0, 1)]
+        if self.real is not None and all(self.real[n].numel() for n in numbers):
+            starts.insert(0, {n: range(int(self.real[n].min()), int(self.real[n].max()) + 1) for n in numbers})
+        start = next(filter(is_safe, starts), None)
+        return widest(start, most, is_safe) if start else {}
+
+    def _draw(self, draw: Draw, ranges: Ranges) -> list[torch.Tensor]:
         self._generator.manual_seed(zlib.crc32(draw.value.encode()))
         inputs = []
         for number, (spec, role) in enumerate(zip(self.region.inputs, self.roles)):
             tensor = spec.empty(self.device)
             if tensor.numel():
                 real = self.real[number] if self.real is not None and self.real[number].numel() else None
-                values = real if draw is Draw.REAL else self._values(draw, spec, role, real)
+                values = real if draw is Draw.REAL else self._values(draw, spec, role, real, ranges.get(number))
                 assert values is not None
+                if role.divisor and draw is not Draw.REAL:
+                    values = values.masked_fill(values == 0, 1)
+                if role.ascending and draw is not Draw.REAL:
+                    values = values.to(spec.dtype).sort().values
                 copy_into(tensor, values)
             inputs.append(tensor)
         return inputs
 
-    def _values(self, draw: Draw, spec: TensorSpec, role: Role, real: torch.Tensor | None) -> torch.Tensor:
+    def _values(
+        self, draw: Draw, spec: TensorSpec, role: Role, real: torch.Tensor | None, safe: range | None
+    ) -> torch.Tensor:
         shape = tuple(1 if stride == 0 else size for size, stride in zip(spec.shape, spec.strides))
         if real is not None:
             real = _fit(real.float() if real.is_floating_point() else real, shape)
         keep_real = draw not in (Draw.SYNTHETIC, *FALLBACKS)
+        if draw in _DISCRETE and role.kind is Kind.INTEGER:
+            return self._discrete(draw, shape, role, _within(range(-_WIDE_KEYS, _WIDE_KEYS), spec.dtype))
+        if draw is Draw.SIGNED and _is_float_mask(spec, role):
+            return self._normal(shape)
+        if draw is Draw.FEW and _is_float_mask(spec, role) and role.compared:
+            return self._among([x + by * max(abs(x), 1) / 64 for x in role.compared for by in (-1, 0, 1)], shape)
         if role.kind in MASKS:
             if real is not None and keep_real and draw is not Draw.MASKS:
                 return real
             return self._mask(draw, shape, role, real)
         if role.kind is Kind.INDEX:
-            if real is not None and role.limit == 1:
-                return real
-            wraps = draw is Draw.FROM_THE_END and role.wraps and role.limit > 1
-            return self._integers(-role.limit if wraps else 0, role.limit, shape)
+            limit = min(role.limit, torch.iinfo(spec.dtype).max + 1)
+            return self._index(draw, shape, replace(role, limit=limit), real, safe)
         if draw in HARD and is_unbounded(role):
             values = self._hard(draw, shape, real)
             masks = draw is Draw.MASKED_OUT and role.logit
@@ -122,6 +180,56 @@ class Drawer:
             return 0.1 + 0.9 * self._uniform(shape)
         values = self._normal(shape)
         return values / values.norm(dim=-1, keepdim=True) if draw is Draw.UNIT else values
+
+    def _index(
+        self, draw: Draw, shape: tuple[int, ...], role: Role, real: torch.Tensor | None, safe: range | None
+    ) -> torch.Tensor:
+        if role.changed and (safe is None or (real is not None and draw is Draw.FRESH)):
+            return real if real is not None else self._integers(0, 1, shape)
+        safe = safe or range(-role.limit if role.wraps else 0, role.limit)
+        usual = range(max(safe.start, 0), safe.stop) or safe
+        if role.distinct is not None:
+            values = self._distinct(usual, shape, role.distinct)
+            if values is not None and draw is Draw.FROM_THE_END and role.wraps and not role.changed:
+                return values - role.limit * self._integers(0, 2, shape)
+            if values is not None:
+                return values
+            if real is not None:
+                return real
+        if draw is Draw.FEW or (draw is Draw.SIGNED and role.changed):
+            return self._discrete(draw, shape, role, safe)
+        chosen = safe if draw is Draw.FROM_THE_END and role.limit > 1 and not role.changed else usual
+        return self._integers(chosen.start, chosen.stop, shape)
+
+    def _distinct(self, values: range, shape: tuple[int, ...], axis: int) -> torch.Tensor | None:
+        """None if there are too few values."""
+        size = torch.Size(shape).numel()
+        axis = WHOLE if -axis > len(shape) else axis
+        count = size if axis == WHOLE else shape[axis]
+        if count > len(values):
+            return None
+        # Ascending values that a running count sets apart, and then shuffled: no row of all values is ever stored.
+        rows = self._integers(values.start, values.stop - count + 1, (size // count, count)).sort().values
+        rows = (rows + torch.arange(count, device=self.device)).gather(1, self._uniform(rows.shape).argsort())
+        if axis == WHOLE:
+            return rows.reshape(shape)
+        return rows.reshape(*shape[:axis], *shape[axis:][1:], count).movedim(-1, axis)
+
+    def _discrete(self, draw: Draw, shape: tuple[int, ...], role: Role, safe: range) -> torch.Tensor:
+        if draw is Draw.FEW:
+            near = [int(x) + by for x in role.compared for by in (-1, 0, 1)]
+            choices = [x for x in (*range(_FEW), *near, -1) if x in safe]
+            if role.kind is Kind.INDEX:
+                # A number such as ignore_index lies outside the range. If eager does not take it, the draw is dropped.
+                choices += [safe[-1], *(int(x) for x in role.compared if not role.changed and x < 0)]
+            return self._among(choices, shape)
+        reach = (_WIDE_KEYS if role.ranked else _WIDE) if draw is Draw.WIDE else self._longest + 1
+        low = -reach if draw is Draw.SIGNED or (draw is Draw.WIDE and role.ranked) else 0
+        chosen = range(max(low, safe.start), min(reach, safe.stop)) or safe
+        return self._integers(chosen.start, chosen.stop, shape)
+
+    def _among(self, choices: Sequence[float], shape: tuple[int, ...]) -> torch.Tensor:
+        return torch.tensor(choices, device=self.device)[self._integers(0, len(choices), shape)]
 
     def _hard(self, draw: Draw, shape: tuple[int, ...], real: torch.Tensor | None) -> torch.Tensor:
         values, sign = self._normal(shape), 0
@@ -181,6 +289,14 @@ class Drawer:
 
     def _integers(self, low: int, high: int, shape: tuple[int, ...]) -> torch.Tensor:
         return torch.randint(low, high, shape, generator=self._generator, device=self.device)
+
+
+def _is_float_mask(spec: TensorSpec, role: Role) -> bool:
+    return role.kind is Kind.MASK and spec.dtype.is_floating_point
+
+
+def _within(values: range, dtype: torch.dtype) -> range:
+    return range(max(values.start, torch.iinfo(dtype).min), min(values.stop, torch.iinfo(dtype).max + 1))
 
 
 def _power_below(size: int) -> int:

@@ -10,7 +10,7 @@ from torch_kband.kernel.plan import Kernel
 from torch_kband.region.graph import Region
 
 # Part of the cache key: raise it when the gate gets stricter, so that older verdicts are not trusted.
-GATE_VERSION = 1
+GATE_VERSION = 2
 
 
 class GateError(Exception):

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from torch_kband.measure.choices import ExpectedChoice, find_choices
+from torch_kband.measure.defined import Ties, run_defined
 from torch_kband.measure.draws import is_unbounded
 from torch_kband.measure.roles import MASKED, MASKS, Kind, Role
 from torch_kband.measure.tolerance import TF32_ROUNDING, Expected, ExpectedIntegers, Fault, Unusable, limits_for
 from torch_kband.region.graph import Region
-from torch_kband.region.run import run
 
 _NORMALISERS = frozenset({"_softmax", "_safe_softmax", "_log_softmax", "logsumexp", "amax"})
 _MOST_SCORES = 2  # each stays in memory to the end of the run
@@ -64,11 +64,16 @@ Reference = dict[int, Expected | ExpectedIntegers | ExpectedChoice | Sampled]
 
 
 def whole_reference(
-    region: Region, inputs: Sequence[torch.Tensor], roles: Sequence[Role], real: bool, hard: bool = False
+    region: Region,
+    inputs: Sequence[torch.Tensor],
+    roles: Sequence[Role],
+    real: bool,
+    hard: bool = False,
+    ties: Ties = Ties.AS_TORCH,
 ) -> Reference:
     choices, count = find_choices(region), len(region.outputs)
     with_values = replace(region, outputs=(*region.outputs, *(choice.values for choice in choices.values())))
-    truths = run(with_values, _exact(inputs, roles), torch.float64)
+    truths = run_defined(with_values, _exact(inputs, roles), torch.float64, ties)
     reference: dict[int, Expected | ExpectedIntegers | ExpectedChoice] = {}
     for number, (truth, spec) in enumerate(zip(truths, region.output_specs)):
         if truth.numel() and spec.dtype.is_floating_point:
@@ -76,7 +81,7 @@ def whole_reference(
         elif truth.numel():
             reference[number] = ExpectedIntegers(truth)
     with tf32(region.allow_tf32):
-        eager = run(with_values, inputs)
+        eager = run_defined(with_values, inputs, None, ties)
     for (number, choice), values, eager_values in zip(choices.items(), truths[count:], eager[count:]):
         if not real and (values.isnan().any() or (values.isfinite() & ~eager_values.isfinite()).any()):
             raise Unusable("the values to choose from are not finite")
@@ -84,9 +89,9 @@ def whole_reference(
             reference[number] = ExpectedChoice(choice, truths[number], values, eager_values)
     with tf32(False):
         if hard:
-            single, least_noise = _disturbed(region, inputs, roles)
+            single, least_noise = _disturbed(region, inputs, roles, ties)
         else:
-            single = eager if region.precision == torch.float64 else run(region, inputs, torch.float32)
+            single = eager if region.precision == torch.float64 else run_defined(region, inputs, torch.float32, ties)
     for number, expected in reference.items():
         if hard and isinstance(expected, Expected):
             expected.calibrate_hard(eager[number], single[number], least_noise)
@@ -96,7 +101,7 @@ def whole_reference(
 
 
 def _disturbed(
-    region: Region, inputs: Sequence[torch.Tensor], roles: Sequence[Role]
+    region: Region, inputs: Sequence[torch.Tensor], roles: Sequence[Role], ties: Ties
 ) -> tuple[list[torch.Tensor], float]:
     """The results for nudged inputs, and one rounding of the largest score in a softmax.
 
@@ -104,7 +109,9 @@ def _disturbed(
     """
     wide, count = torch.promote_types(region.precision, torch.float32), len(region.outputs)
     scores = [next(step.refs()) for step in region.steps if step.name in _NORMALISERS][:_MOST_SCORES]
-    results = run(replace(region, outputs=(*region.outputs, *scores)), _nudged(region, inputs, roles), wide)
+    results = run_defined(
+        replace(region, outputs=(*region.outputs, *scores)), _nudged(region, inputs, roles), wide, ties
+    )
     sizes = [x.abs() for x in results[count:] if x.numel()]
     largest = max((float(x.masked_fill_(~(x < _FILLS), 0).max()) for x in sizes), default=0.0)
     return results[:count], largest * torch.finfo(wide).eps / 2
@@ -117,11 +124,13 @@ def _nudged(region: Region, inputs: Sequence[torch.Tensor], roles: Sequence[Role
         rounding = max(rounding, TF32_ROUNDING)
     generator = torch.Generator(inputs[0].device).manual_seed(0)
 
-    def nudge(x: torch.Tensor) -> torch.Tensor:
+    def nudge(x: torch.Tensor, role: Role) -> torch.Tensor:
+        if role.ranked and torch.equal(x, x.sign()):
+            return x  # the draw of ties: parting them would pass a wrong rule for ties off as noise
         noise = torch.rand(x.shape, generator=generator, device=x.device, dtype=torch.float64)
         return noise.mul_(2 * rounding).add_(1 - rounding).mul_(x.double())
 
-    return [nudge(x) if is_unbounded(role) else x for x, role in zip(inputs, roles)]
+    return [nudge(x, role) if is_unbounded(role) else x for x, role in zip(inputs, roles)]
 
 
 def sampled_reference(region: Region, inputs: Sequence[torch.Tensor], roles: Sequence[Role], real: bool) -> Reference:

@@ -6,17 +6,23 @@ from enum import Enum, auto
 
 import torch
 
+from torch_kband.measure.defined import DIVISIONS, SORTED_ARGUMENTS, indexings
 from torch_kband.measure.footprint import is_view
 from torch_kband.region.graph import PRODUCTS, Ref, Region, Step
 
 MASKED = -1e4  # an added value at or below this one stands for minus infinity
+WHOLE = 0  # in place of an axis, which is counted from the end
 
 _COPIES = frozenset({"_to_copy", "clone", "repeat", "constant_pad_nd"})
 _CONTRACTIONS = PRODUCTS | {"sum"}
 _EXPONENTIALS = frozenset({"exp", "exp2", "_softmax", "_safe_softmax", "_log_softmax", "logsumexp", "logcumsumexp"})
 _RANKINGS = frozenset({"topk", "sort", "argmax", "max", "amax"})
 _SQUASHES = frozenset({"sigmoid", "log_sigmoid_forward", "softplus"})
-_INDEX_ARGUMENTS = ("index", "indices", "target")
+_ORDERINGS = frozenset(
+    {"topk", "sort", "argmax", "argmin", "max", "min", "median", "kthvalue", "mode", "cummax", "cummin"}
+    | {"searchsorted", "bucketize"}
+)
+_OVERWRITES = frozenset({"scatter", "index_put", "index_copy", "put"})
 
 
 class Kind(Enum):
@@ -38,16 +44,25 @@ MASKS = (Kind.MASK, Kind.BIAS, Kind.INTEGER)
 class Role:
     kind: Kind
     sign: int = -1  # of a log gate: +1 for a rate that the formula negates
-    limit: int = 1  # of an index: the values from 0 up to this one are safe
+    limit: int = 1  # of an index: the values from 0 up to this one are safe, unless it is `changed`
     summed: bool = True  # of a log gate: False where only an exp suggests it, so it may be any logit
     wraps: bool = False  # of an index: a negative one counts from the end
     logit: bool = False  # it is exponentiated or ranked before any product, so minus infinity in it masks
+    changed: bool = False  # of an index: there is arithmetic between it and its use
+    distinct: int | None = None  # of an index that overwrites: the axis along which none may repeat
+    compared: tuple[float, ...] = ()  # of an index, an integer or a mask: the numbers that it is tested against
+    ranked: bool = False  # it is a key to sort or search by, before any sum
+    divisor: bool = False  # of an integer: it must not be zero
+    ascending: bool = False  # it holds the edges for a binary search
 
 
 def find_roles(region: Region, real: Sequence[torch.Tensor] | None) -> list[Role]:
     flow = _Flow(region)
     roles = [_role(flow, number, real[number] if real else None) for number in range(len(region.inputs))]
-    return [replace(role, logit=_is_logit(flow, number)) for number, role in enumerate(roles)]
+    return [
+        replace(role, logit=_is_logit(flow, n), ranked=_is_ranked(flow, n), ascending=_is_searched(flow, n))
+        for n, role in enumerate(roles)
+    ]
 
 
 class _Flow:
@@ -98,7 +113,7 @@ def _role(flow: _Flow, number: int, real: torch.Tensor | None) -> Role:
     tested = any(step.name in ("eq", "ne") or step.results[0].dtype == torch.bool for step in users)
     only_tested = tested and all(_moves_only(step) or step.results[0].dtype == torch.bool for step in users)
     if only_tested or (low < high and bool(((values == 0) | (values == 1)).all())):
-        return Role(Kind.MASK)
+        return Role(Kind.MASK, compared=_compared(users))
     onward = {step.name for step in flow.follow(number, lambda step, _: step.name not in _CONTRACTIONS)[0]}
     if onward & _EXPONENTIALS and any(step.name == "add" and flow.meets_scores(step) for step in users):
         return Role(Kind.BIAS)
@@ -150,16 +165,63 @@ def _integer_role(flow: _Flow, number: int) -> Role:
 
     steps, tensors = flow.follow(number, stays_integer)
     unchanged = flow.direct(number)[1]
-    limits, wraps = [], True
-    for step in steps:
-        named = dict(step.arguments)
-        for name in _INDEX_ARGUMENTS:
-            value = named.get(name)
-            for position, ref in enumerate(value if isinstance(value, tuple) else (value,)):
-                if isinstance(ref, Ref) and ref.number in tensors:
-                    shape = flow.region.specs[next(step.refs()).number].shape or (1,)
-                    axis = -1 if name == "target" else named.get("dim", position)
-                    # After arithmetic on an index, its safe range is unknown.
-                    limits.append(shape[axis] if ref.number in unchanged else 1)
-                    wraps &= name == "indices" and step.name in ("index", "index_put")
-    return Role(Kind.INDEX, limit=max(min(limits), 1), wraps=wraps) if limits else Role(Kind.INTEGER)
+    uses = [(step, *use) for step in steps for use in indexings(flow.region, step) if use[0].number in tensors]
+    compared = _compared(steps)
+    if not uses:
+        divisors = [dict(step.arguments).get("other") for step in steps if step.name in DIVISIONS]
+        divisor = any(isinstance(ref, Ref) and ref.number in unchanged for ref in divisors)
+        return Role(Kind.INTEGER, compared=compared, divisor=divisor)
+    distinct = next((_overwritten_axis(flow, step) for step, *_ in uses if _overwrites(flow, step)), None)
+    return Role(
+        Kind.INDEX,
+        limit=max(min(size for _, _, size, _ in uses), 1),
+        wraps=all(wraps for _, _, _, wraps in uses),
+        changed=any(ref.number not in unchanged for _, ref, _, _ in uses),
+        compared=compared,
+        distinct=distinct,
+    )
+
+
+def _compared(steps: list[Step]) -> tuple[float, ...]:
+    """The numbers at which these steps change their behaviour."""
+    numbers = [
+        value
+        for step in steps
+        for name, value in step.arguments
+        if name in ("min", "max", "ignore_index") or (name == "other" and step.results[0].dtype == torch.bool)
+    ]
+    return tuple(sorted({x for x in numbers if isinstance(x, int | float) and abs(x) < 2**62}))
+
+
+def _overwrites(flow: _Flow, step: Step) -> bool:
+    """Whether it is undefined which value a repeated index leaves."""
+    named = dict(step.arguments)
+    if step.name not in _OVERWRITES or named.get("accumulate") or named.get("reduce"):
+        return False
+    source = named.get("src") or named.get("source") or named.get("values")
+    if not isinstance(source, Ref) or flow.region.specs[source.number].span <= 1:
+        return False
+    makers = [maker for maker, _, results in flow.steps if source.number in results]
+    return not any(maker.name.startswith(("ones", "zeros", "full", "new_")) for maker in makers)
+
+
+def _overwritten_axis(flow: _Flow, step: Step) -> int:
+    shape = flow.region.specs[next(indexings(flow.region, step))[0].number].shape or (1,)
+    return dict(step.arguments)["dim"] % len(shape) - len(shape) if step.name == "scatter" else WHOLE
+
+
+def _is_ranked(flow: _Flow, number: int) -> bool:
+    whole = not flow.region.inputs[number].dtype.is_floating_point
+
+    def stays_a_key(step: Step, _: set[int]) -> bool:
+        dtype = step.results[0].dtype
+        return step.name not in _CONTRACTIONS and dtype != torch.bool and dtype.is_floating_point != whole
+
+    steps = flow.follow(number, stays_a_key)[0]
+    return any(step.name in _ORDERINGS and not flow.meets_scores(step) for step in steps)
+
+
+def _is_searched(flow: _Flow, number: int) -> bool:
+    steps, tensors = flow.direct(number)
+    searched = [dict(step.arguments).get(name) for step in steps for name in SORTED_ARGUMENTS]
+    return any(isinstance(ref, Ref) and ref.number in tensors for ref in searched)

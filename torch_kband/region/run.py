@@ -56,7 +56,12 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(previous)
 
 
-def run(region: Region, inputs: Sequence[torch.Tensor], widen: torch.dtype | None = None) -> list[torch.Tensor]:
+def run(
+    region: Region,
+    inputs: Sequence[torch.Tensor],
+    widen: torch.dtype | None = None,
+    operator_of: Callable[[Step], Any] = step_operator,
+) -> list[torch.Tensor]:
     """Eager results. With `widen`, floating inputs and every inner cast use that dtype instead."""
     device = inputs[0].device
     live = {number: x.to(widen) if widen and x.is_floating_point() else x for number, x in enumerate(inputs)}
@@ -64,7 +69,7 @@ def run(region: Region, inputs: Sequence[torch.Tensor], widen: torch.dtype | Non
     with torch.no_grad(), _default_dtype(widen or torch.get_default_dtype()):
         for position, step in enumerate(region.steps):
             args, kwargs = call_arguments(step, lambda ref: live[ref.number], device, widen)
-            results = step_operator(step)(*args, **kwargs)
+            results = operator_of(step)(*args, **kwargs)
             live.update(enumerate(results if isinstance(results, tuple | list) else [results], count))
             count += len(step.results)
             del args, kwargs, results

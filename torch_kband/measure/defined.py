@@ -1,0 +1,121 @@
+"""Running a region only where torch defines its result, with a chosen order for the ties that it leaves open."""
+
+from collections.abc import Iterator, Sequence
+from enum import Enum, auto
+from functools import partial
+from math import prod
+from typing import Any
+
+import torch
+
+from torch_kband.measure.tolerance import Unusable
+from torch_kband.region.graph import Ref, Region, Step
+from torch_kband.region.run import run, step_operator
+
+INDEX_ARGUMENTS = ("index", "indices", "target", "sorter")
+SORTED_ARGUMENTS = ("sorted_sequence", "boundaries")
+_WRAPPING = frozenset({"index", "_unsafe_index", "index_put", "take", "put", "index_fill"})
+DIVISIONS = frozenset({"div", "floor_divide", "remainder", "fmod"})
+_DISORDER = 1e-9  # a parallel running sum is not quite monotonic
+
+
+class Ties(Enum):
+    """Which of equal values comes first in `topk` and in an unstable `sort`."""
+
+    EARLIER = auto()
+    LATER = auto()
+    AS_TORCH = auto()
+
+
+def indexings(region: Region, step: Step) -> Iterator[tuple[Ref, int, bool]]:
+    """Each tensor that the step uses as an index, the size that it counts along, and whether it may be negative."""
+    named = dict(step.arguments)
+    for name in INDEX_ARGUMENTS:
+        value, axis = named.get(name), 0
+        for ref in value if isinstance(value, tuple) else (value,):
+            spec = region.specs[ref.number] if isinstance(ref, Ref) else None
+            is_mask = spec is not None and name == "indices" and spec.dtype in (torch.bool, torch.uint8)
+            if isinstance(ref, Ref) and spec and not (is_mask or spec.dtype.is_floating_point):
+                shape = region.specs[next(step.refs()).number].shape or (1,)
+                if step.name in ("take", "put"):
+                    size = prod(shape)
+                elif name == "target":
+                    size = shape[min(1, len(shape) - 1)]
+                else:
+                    size = shape[-1 if name == "sorter" else named.get("dim", axis)]
+                yield ref, size, step.name in _WRAPPING
+            axis += len(spec.shape) if spec and is_mask else 1
+
+
+def leaves_ties_open(step: Step) -> bool:
+    return step.name == "topk" or (step.name == "sort" and not dict(step.arguments).get("stable"))
+
+
+def run_defined(
+    region: Region, inputs: Sequence[torch.Tensor], widen: torch.dtype | None = None, ties: Ties = Ties.AS_TORCH
+) -> list[torch.Tensor]:
+    """As `run`, but raises `Unusable` before a step that on a GPU would end the process or give garbage."""
+    return run(region, inputs, widen, lambda step: partial(_call, region, step, ties, widen is torch.float64))
+
+
+def check_indices(region: Region, inputs: Sequence[torch.Tensor]) -> None:
+    """Raises `Unusable` if an index is out of range. Only the steps that make indices are run."""
+    wanted = {ref.number for step in region.steps for ref, _, _ in indexings(region, step)}
+    needed, count = set[Step](), len(region.specs)
+    for step in reversed(region.steps):
+        count -= len(step.results)
+        if not wanted.isdisjoint(range(count, count + len(step.results))):
+            needed.add(step)
+            wanted.update(ref.number for ref in step.refs())
+
+    def call(step: Step, *args: Any, **kwargs: Any) -> Any:
+        if step in needed:
+            return _call(region, step, Ties.AS_TORCH, False, *args, **kwargs)
+        _check_indices(region, step, _named(step, args, kwargs))
+        return [None] * len(step.results)
+
+    run(region, inputs, None, lambda step: partial(call, step))
+
+
+def _named(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in step.operator._schema.arguments), args)) | kwargs
+
+
+def _check_indices(region: Region, step: Step, named: dict[str, Any]) -> None:
+    tensors: dict[Ref, torch.Tensor] = {}
+    for name, value in step.arguments:
+        pairs = zip(value, named[name]) if isinstance(value, tuple) else [(value, named[name])]
+        tensors.update((ref, tensor) for ref, tensor in pairs if isinstance(ref, Ref))
+    for ref, size, wraps in indexings(region, step):
+        index = tensors[ref].long()
+        if "ignore_index" in named:
+            index = index.masked_fill(index == named["ignore_index"], 0)
+        if index.numel() and (index.max() >= size or index.min() < (-size if wraps else 0)):
+            raise Unusable(f"an index of {step.name} is out of range")
+
+
+def _call(region: Region, step: Step, ties: Ties, exact: bool, /, *args: Any, **kwargs: Any) -> Any:
+    named = _named(step, args, kwargs)
+    _check_indices(region, step, named)
+    is_whole = not step.results[0].dtype.is_floating_point
+    if step.name in DIVISIONS and is_whole and not torch.as_tensor(named["other"]).all():
+        raise Unusable("an integer is divided by zero")
+    for name in SORTED_ARGUMENTS:
+        if exact and name in named:
+            edges = named[name].double()
+            edges = edges if named.get("sorter") is None else edges.gather(-1, named["sorter"])
+            if (edges.diff() < -_DISORDER * edges[..., 1:].abs()).any() or edges.isnan().any():
+                raise Unusable(f"what {step.name} searches is not sorted")
+    if ties is not Ties.AS_TORCH and leaves_ties_open(step) and args[0].dim():
+        return _ordered(named, ties)
+    return step_operator(step)(*args, **kwargs)
+
+
+def _ordered(named: dict[str, Any], ties: Ties) -> tuple[torch.Tensor, torch.Tensor]:
+    values, dim = named["self"], named.get("dim", -1)
+    descending, length = named.get("largest", named.get("descending", False)), values.shape[dim]
+    values, order = (values.flip(dim) if ties is Ties.LATER else values).sort(
+        stable=True, dim=dim, descending=descending
+    )
+    values, order = (x.narrow(dim, 0, named.get("k", length)).contiguous() for x in (values, order))
+    return values, length - 1 - order if ties is Ties.LATER else order
