@@ -300,3 +300,11 @@ def test_without_a_model_it_is_kept_in_silence(interpreted, monkeypatch):
         (region,) = torch_kband.explain(route_top_experts, torch.randn(6, 16)).regions
     assert region.status == "kept" and "aten.topk" in region.reason and "topk(8" in region.line
     assert not [warning for warning in caught if "kband" in str(warning.message)]
+
+
+@pytest.mark.parametrize(
+    "first", [lambda x: x.view(torch.int32) >> 8, lambda x: F.binary_cross_entropy(x, x, reduction="none")]
+)
+def test_what_the_gate_cannot_judge_stays_outside(first):
+    (cut,), _ = cuts_and_rest(lambda x: first(x).sort().values, torch.rand(24, 16))
+    assert {"view", "binary_cross_entropy"}.isdisjoint(step.name for step in cut.region.steps)

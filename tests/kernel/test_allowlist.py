@@ -32,6 +32,7 @@ ALLOWED = [
     ("p, q = tl.split(x.reshape(16, 8, 2))\nx = tl.join(q, p).reshape(16, 16)", lambda x: x[:, torch.arange(16) ^ 1]),
     ("x = add(x.T, tl.math.exp2(x)).to(out.dtype.element_ty)", lambda x: x.T + x.exp2()),
     ("x = tl.extra.cuda.libdevice.tanh(x) * HALF", lambda x: x.tanh() / 2),
+    ("tl.device_assert(x == x)\nx *= x.dtype.itemsize * i.dtype.is_int32()", lambda x: 4 * x),
     ("x += tl.argmax(x, 1)[:, None]", lambda x: x + x.argmax(1, keepdim=True)),
     ("N: tl.constexpr = x.shape[0]\nfor _ in tl.range(0, N, 8, warp_specialize=False):\n    x += x", lambda x: 4 * x),
     ("x = tl.make_tensor_descriptor(a, [16, 16], [16, 1], [16, 16]).load([0, 0]) + x", lambda x: 2 * x),

@@ -27,6 +27,8 @@ _REDUCTIONS = frozenset(
 _LEFT_ALONE = re.compile(
     r"conv(olution|_|\d)|cudnn|miopen|mkldnn|attention|transformer|rnn|lstm|gru|fft|_mm|addmv|addbmm|trilinear|"
     r"embedding_bag|linalg_(?!vector_norm|cross)|cholesky|triangular_solve|ormqr|geqrf|empty|as_strided"
+    # The gate cannot tell which operands these refuse, and on a GPU a refusal ends the process.
+    r"|unpool|margin_loss|ctc_loss|binary_cross_entropy$|segment_reduce|repeat_interleave|_backward|masked_index"
 )
 
 
@@ -52,6 +54,8 @@ def work_of(meaning: Meaning) -> Work | None:
         return None
     if any(_LEFT_ALONE.search(step.name) or not is_functional(step.name, step.overload) for step in region.steps):
         return None
+    if any((step.name, step.overload) == ("view", "dtype") for step in region.steps):
+        return None  # the gate's truth is in float64, whose bits are others
     works = [_of_step(step, region) for step in region.steps]
     return max(works, key=lambda work: (work.is_large_product, work.passes), default=Work())
 

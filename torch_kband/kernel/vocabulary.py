@@ -17,7 +17,7 @@ _ON_TILES = _ATOMICS | _words(
     "load max min permute ravel reduce reduce_or reshape sigmoid softmax sort split store sum trans view xor_sum"
 )
 _LANGUAGE = _words(
-    "add arange assume bitonic_merge broadcast cat clamp constexpr debug_barrier dot dot_scaled full "
+    "add arange assume bitonic_merge broadcast cat clamp constexpr debug_barrier device_assert dot dot_scaled full "
     "inline_asm_elementwise interleave join load_tensor_descriptor make_block_ptr make_tensor_descriptor "
     "map_elementwise max_constancy max_contiguous maximum minimum mul multiple_of num_programs pointer_type program_id "
     "range static_assert static_range store_tensor_descriptor sub swizzle2d topk where zeros zeros_like"
@@ -29,6 +29,8 @@ ATTRIBUTES = (
     | _ON_TILES
     | _words("T block_shape dtype element_ty item logical_and logical_or numel scalar scatter shape to type value")
     | _words("is_bf16 is_floating is_fp16 is_fp32 is_fp64 is_fp8 is_int primitive_bitwidth")
+    | _words("get_int_max_value get_int_min_value is_bool is_int1 is_int8 is_int16 is_int32 is_int64 is_int_signed")
+    | _words("is_int_unsigned is_uint8 is_uint16 is_uint32 is_uint64 itemsize")
 )
 
 LIBDEVICES = ("triton.language.extra.libdevice", "triton.language.extra.cuda.libdevice")
