@@ -60,7 +60,7 @@ def run(
     region: Region,
     inputs: Sequence[torch.Tensor],
     widen: torch.dtype | None = None,
-    operator_of: Callable[[Step], Any] = step_operator,
+    operator_of: Callable[[Step], Any] | None = None,
 ) -> list[torch.Tensor]:
     """Eager results. With `widen`, floating inputs and every inner cast use that dtype instead."""
     device = inputs[0].device
@@ -69,7 +69,7 @@ def run(
     with torch.no_grad(), _default_dtype(widen or torch.get_default_dtype()):
         for position, step in enumerate(region.steps):
             args, kwargs = call_arguments(step, lambda ref: live[ref.number], device, widen)
-            results = operator_of(step)(*args, **kwargs)
+            results = (operator_of or step_operator)(step)(*args, **kwargs)
             live.update(enumerate(results if isinstance(results, tuple | list) else [results], count))
             count += len(step.results)
             del args, kwargs, results
