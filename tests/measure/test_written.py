@@ -96,6 +96,26 @@ def test_indices_are_drawn_negative_only_where_eager_takes_them(function, wraps)
     assert any(case.inputs[1].min() < 0 for case in Cases(task, None).hard()) == wraps
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (2, 1, 0)])
+def test_a_window_is_not_taken_for_a_decay_that_the_scores_set(order):
+    def composite(*inputs, window=None):
+        q, k, v = (inputs[n] for n in order)
+        distance = torch.arange(len(q))[:, None] - torch.arange(len(q))
+        gate = (q @ k.T / 8).sigmoid() * (distance >= 0) * (distance < (window or len(q)))
+        left = (1 - gate).flip(1).cumprod(1).flip(1)
+        return gate * torch.nn.functional.pad(left[:, 1:], (0, 1), value=1) @ v
+
+    cases = Cases(task_of(composite, list(torch.randn(3, 200, 64))), None)
+    for case in cases.every():
+        case.check([composite(*case.inputs, window=128)])
+    [opposed, *_] = [
+        case for case in cases.hard() if (case.inputs[order[0]].mean() * case.inputs[order[1]].mean()) < -0.5
+    ]
+    opposed.check([composite(*opposed.inputs)])
+    with pytest.raises(Fault):
+        opposed.check([composite(*opposed.inputs, window=128)])
+
+
 def real_case(function, x):
     return next(case for case in Cases(task_of(function, [x]), None).every() if case.name == Draw.REAL.value)
 

@@ -29,6 +29,8 @@ class Draw(Enum):
     SMALL = "inputs 1024 times as small"
     RAISED = "inputs with a high mean"
     LOWERED = "inputs with a very low mean"
+    OPPOSED = "inputs whose means have opposite signs"
+    OPPOSED_PAIRS = "inputs whose means have opposite signs, in pairs"
     REPEATED = "inputs with many equal values"
     MASKED_OUT = "logits of which some are minus infinity"
     FROM_THE_END = "negative indices, which count from the end"
@@ -44,8 +46,10 @@ FALLBACKS = (Draw.UNIT, Draw.POSITIVE)
 # For kernels that nobody derived. They show shortcuts that are harmless on mild data only.
 _SCALES = {Draw.LARGE: 4.0, Draw.HUGE: 64.0, Draw.SMALL: 2.0**-10}
 _SHIFTS = {Draw.RAISED: 8.0, Draw.LOWERED: -128.0}
+# Very negative dot products: where scores set the decay, it is then weak. Any two of four inputs differ in one draw.
+_SIGN_RUNS = {Draw.OPPOSED: 1, Draw.OPPOSED_PAIRS: 2}
 _DISCRETE = (Draw.FEW, Draw.MANY, Draw.SIGNED, Draw.WIDE)
-HARD = (*_SCALES, *_SHIFTS, Draw.REPEATED, Draw.MASKED_OUT, Draw.FROM_THE_END, *_DISCRETE)
+HARD = (*_SCALES, *_SHIFTS, *_SIGN_RUNS, Draw.REPEATED, Draw.MASKED_OUT, Draw.FROM_THE_END, *_DISCRETE)
 _FEW, _WIDE, _WIDE_KEYS = 8, 2**17, 2**62
 _MASKED_SHARE = 1 / 16
 
@@ -90,7 +94,9 @@ class Drawer:
         integers = any(role.kind is Kind.INTEGER for role in self.roles)
         ranged = integers or bool(self._ranges)
         soft = any(map(_is_float_mask, self.region.inputs, self.roles))
+        unbounded = sum(map(is_unbounded, self.roles))
         applies = {
+            **{draw: unbounded > run for draw, run in _SIGN_RUNS.items()},
             Draw.FEW: ranged or any(role.compared for role in self.roles),
             Draw.MANY: integers,
             Draw.SIGNED: ranged or soft,
@@ -136,7 +142,7 @@ class Drawer:
             tensor = spec.empty(self.device)
             if tensor.numel():
                 real = self.real[number] if self.real is not None and self.real[number].numel() else None
-                values = real if draw is Draw.REAL else self._values(draw, spec, role, real, ranges.get(number))
+                values = real if draw is Draw.REAL else self._values(draw, number, real, ranges.get(number))
                 assert values is not None
                 if role.divisor and draw is not Draw.REAL:
                     values = values.masked_fill(values == 0, 1)
@@ -146,9 +152,8 @@ class Drawer:
             inputs.append(tensor)
         return inputs
 
-    def _values(
-        self, draw: Draw, spec: TensorSpec, role: Role, real: torch.Tensor | None, safe: range | None
-    ) -> torch.Tensor:
+    def _values(self, draw: Draw, number: int, real: torch.Tensor | None, safe: range | None) -> torch.Tensor:
+        spec, role = self.region.inputs[number], self.roles[number]
         shape = tuple(1 if stride == 0 else size for size, stride in zip(spec.shape, spec.strides))
         if real is not None:
             real = _fit(real.float() if real.is_floating_point() else real, shape)
@@ -167,7 +172,7 @@ class Drawer:
             limit = min(role.limit, torch.iinfo(spec.dtype).max + 1)
             return self._index(draw, shape, replace(role, limit=limit), real, safe)
         if draw in HARD and is_unbounded(role):
-            values = self._hard(draw, shape, real)
+            values = self._hard(draw, shape, real, sum(map(is_unbounded, self.roles[:number])))
             masks = draw is Draw.MASKED_OUT and role.logit
             return values.masked_fill(self._uniform(shape) < _MASKED_SHARE, -torch.inf) if masks else values
         if role.kind in GATES and draw in _LOGITS:
@@ -231,7 +236,7 @@ class Drawer:
     def _among(self, choices: Sequence[float], shape: tuple[int, ...]) -> torch.Tensor:
         return torch.tensor(choices, device=self.device)[self._integers(0, len(choices), shape)]
 
-    def _hard(self, draw: Draw, shape: tuple[int, ...], real: torch.Tensor | None) -> torch.Tensor:
+    def _hard(self, draw: Draw, shape: tuple[int, ...], real: torch.Tensor | None, place: int) -> torch.Tensor:
         values, sign = self._normal(shape), 0
         if real is not None and _is_varied(real):
             # Real inputs can be far milder now than later, so only their sign and a size above 1 are kept.
@@ -240,6 +245,8 @@ class Drawer:
         if draw is Draw.REPEATED:
             values = values.round().clamp(-1, 1)
         values = values * _SCALES.get(draw, 1.0) + _SHIFTS.get(draw, 0.0)
+        if draw in _SIGN_RUNS:
+            values += (-1) ** (place // _SIGN_RUNS[draw])
         return sign * values.abs() if sign else values
 
     def _resample(self, real: torch.Tensor) -> torch.Tensor:
