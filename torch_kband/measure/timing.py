@@ -56,7 +56,8 @@ def queued_milliseconds(work: Callable[[], Any]) -> float:
     start = time.perf_counter()
     work()
     host = (time.perf_counter() - start) * 1e3
-    return gpu_milliseconds(work, lead=min(2 * host + _FLUSH_MILLISECONDS, _LONGEST_LEAD))
+    # On a busy host the shorter lead can end too early, and the time is then the host's.
+    return min(gpu_milliseconds(work, lead=min(n * host + _FLUSH_MILLISECONDS, _LONGEST_LEAD)) for n in (2, 8))
 
 
 def call_milliseconds(work: Callable[[], Any]) -> float:
