@@ -192,6 +192,8 @@ def _add_sources(candidate: Candidate, claimed: set[Operation]) -> None:
     members, axes = candidate.members, dict(candidate.wide)
     vector_limit = max(operand.elements for operand in candidate.seed.operands) // 2
     end = max(member.position for member in members)
+    row_sides = {_sides_kept(result, axes) for result in candidate.results if result.meaning.reduces} - {()}
+    staying: set[Operation] = set()  # sources that the rest of the graph needs too
     sources, add = in_order(members, -1)
     for source in sources:
         if source not in members:
@@ -200,11 +202,15 @@ def _add_sources(candidate: Candidate, claimed: set[Operation]) -> None:
             if not can_wait(source, members, end):
                 continue
             is_wide = source in axes and all(axes[source])
-            if not (
-                is_wide or source.needs_no_data or source.meaning.remaps or _is_cheap(source, members, vector_limit)
-            ):
+            # Such as the maximum of a decay. Left outside, it alone would take quadratic time.
+            stays = any(user in staying or user not in members for user in source.users)
+            ends_rows = source.meaning.reduces and not stays and {_sides_kept(source, axes)} == row_sides
+            is_free = source.needs_no_data or source.meaning.remaps
+            if not (is_wide or ends_rows or is_free or _is_cheap(source, members, vector_limit)):
                 continue
             members.add(source)
+            if stays:
+                staying.add(source)
             if is_wide and crossing(source) and source.meaning.reduces:
                 candidate.wide[source] = axes[source]
         for number, _ in source.meaning.loads:
@@ -212,6 +218,17 @@ def _add_sources(candidate: Candidate, claimed: set[Operation]) -> None:
             if source in axes and operand not in axes:
                 axes[operand] = _axes_before(source, axes[source], number)
         add(source.operands)
+
+
+def _sides_kept(operation: Operation, axes: dict[Operation, Axes]) -> tuple[int, ...]:
+    """Which of the two axes of its wide operands are still in its result."""
+    meaning, kept = operation.meaning, set()
+    for number, load in meaning.loads:
+        sides = axes.get(operation.operands[number], ())
+        for side, dims in enumerate(sides if all(sides) else ()):
+            if all(meaning.dims_of(load.indices[dim]) for dim in dims):
+                kept.add(side)
+    return tuple(sorted(kept))
 
 
 def can_wait(source: Operation, members: set[Operation], end: int) -> bool:
