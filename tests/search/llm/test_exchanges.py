@@ -131,5 +131,5 @@ def test_effort(settings):
 
 def test_nothing_heavy_is_imported():
     modules = "torch_kband.search.llm.model, torch_kband.search.skills.library"
-    script = f"import sys, {modules}; print(*{{'openai', 'torch', 'bm25s'}} & set(sys.modules))"
+    script = f"import sys, {modules}; print(*{{'openai', 'torch', 'rank_bm25'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""

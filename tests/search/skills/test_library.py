@@ -96,3 +96,14 @@ def test_recall_splits_operation_names_and_prints_nothing(library, capfd, caplog
     assert (len(recalled), [skill.name for skill in recalled[:2]]) == (20, ["wanted", "filler-34"])
     assert library.recall("", 1) == library.recall("unknown words", 1) == [library.get("filler-34")]
     assert (*capfd.readouterr(), caplog.text) == ("", "", "")
+
+
+def test_recall_starts_no_other_framework(library, tmp_path):
+    library.add(SKILL)
+    (tmp_path / "jax.py").write_text("raise SystemExit('JAX would take the memory of the GPU')")
+    script = (
+        "import sys; sys.path.append(sys.argv[1]); from torch_kband.search.skills.library import Library;"
+        "print(Library(sys.argv[2]).recall(sys.argv[3])[0].name)"
+    )
+    command = [sys.executable, "-c", script, tmp_path, library.folder, SKILL.description]
+    assert subprocess.check_output(command, text=True).strip() == SKILL.name

@@ -1,6 +1,5 @@
 """Skills ranked against a query by BM25."""
 
-import logging
 import re
 from collections.abc import Sequence
 
@@ -20,11 +19,8 @@ def ranked(skills: Sequence[Skill], query: str) -> list[Skill]:
     terms = sorted(known.intersection(words(query)))
     scores = [0.0] * len(skills)
     if terms:
-        import bm25s
+        # Not bm25s: importing it starts JAX where that is installed, which takes most of the GPU's memory.
+        from rank_bm25 import BM25Plus
 
-        # It sets its own logger to DEBUG, which would print in any program that has set up logging.
-        logging.getLogger("bm25s").setLevel(logging.WARNING)
-        index = bm25s.BM25()
-        index.index(documents, show_progress=False)
-        scores = index.get_scores(terms).tolist()
+        scores = BM25Plus(documents).get_scores(terms).tolist()
     return [skill for _, skill in sorted(zip(scores, skills), key=lambda pair: (-pair[0], -pair[1].speedup))]
