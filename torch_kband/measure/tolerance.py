@@ -128,9 +128,10 @@ class Expected:
         if errors.within(self.bound):
             return errors.rms
         place = tuple(int(n) for n in torch.unravel_index(self._relative(gap).argmax().cpu(), gap.shape))
+        most = "any finite" if self.bound.largest >= _ANY_FINITE else f"{self.bound.largest:.2g}"
         raise Fault(
             f"has RMS error {errors.rms:.2g} (bound {self.bound.rms:.2g}) and largest error {errors.largest:.2g} "
-            f"(bound {self.bound.largest:.2g}): at {list(place)} it is {output[place].item():.6g}, "
+            f"(bound {most}): at {list(place)} it is {output[place].item():.6g}, "
             f"not {self.truth[place].item():.6g}"
         )
 
