@@ -2,6 +2,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from examples import write_kernels
@@ -13,6 +14,7 @@ def test_the_example_kernels_are_current():
         assert stored == write_kernels.example_source(name), "run: python -m examples.write_kernels"
 
 
+@pytest.mark.slow
 def test_the_demo_shows_a_kernel_and_claims_a_speed_up_only_on_a_gpu():
     demo = Path(write_kernels.__file__).with_name("demo.py")
     printed = subprocess.run([sys.executable, demo], capture_output=True, text=True, check=True).stdout

@@ -98,6 +98,7 @@ def test_with_no_model_nothing_is_sent(monkeypatch):
     [None, Status(500), Status(401, KEY), Status(429), Raw(b"{"), Reply(None), Reset(), CutShort()],
     ids=["dead", "500", "401", "429", "garbled", "empty", "reset", "cut short"],
 )
+@pytest.mark.slow
 def test_a_failing_endpoint_costs_one_warning_and_is_tried_again_later(use, monkeypatch, fault):
     monkeypatch.delenv("KBAND_STRICT")
     monkeypatch.setattr(endpoint, "BACKOFF_SECONDS", 0.001)
@@ -126,6 +127,7 @@ def test_the_budget_goes_by_the_share_of_the_step(use, monkeypatch, share, asked
     assert all(request.limit < 8000 for request in server.requests)
 
 
+@pytest.mark.slow
 def test_a_new_reply_file_starts_a_new_search(monkeypatch, tmp_path):
     monkeypatch.setenv("KBAND_LLM_CONCURRENCY", "1")
     for folder in ("first folder", "second folder"):
@@ -137,6 +139,7 @@ def test_a_new_reply_file_starts_a_new_search(monkeypatch, tmp_path):
     assert only_region().status == "replaced"
 
 
+@pytest.mark.slow
 def test_a_person_can_play_the_llm(tmp_path):
     assert "run the model once" in kband("region", "show").stderr
     key = only_region().key

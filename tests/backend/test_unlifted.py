@@ -90,6 +90,7 @@ class Layer(nn.Module):
 
 
 @pytest.mark.parametrize("name", workloads.IRREGULAR)
+@pytest.mark.slow
 def test_equal_layers_hold_one_whole_region_each_and_resolve_it_once(name, standing_in):
     model, x = nn.Sequential(*(Layer(name) for _ in range(3))).requires_grad_(False), torch.randn(12, 64)
     cuts, rest = cuts_and_rest(model, x)

@@ -62,6 +62,7 @@ def test_results_and_skips_reach_the_json_and_the_table(run, capsys):
     ("error", "failure"),
     [(torch.OutOfMemoryError("full"), "out of memory"), (ValueError("bad\nmore"), "failed: ValueError: bad")],
 )
+@pytest.mark.slow
 def test_a_failure_is_a_cell_and_the_run_goes_on(run, monkeypatch, error, failure):
     def broken(q, k, v):
         raise error

@@ -187,6 +187,7 @@ def test_damaged_files_raise_only_kernel_errors():
 
 
 @pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.slow
 def test_derived_kernels_round_trip(name):
     function, _ = FORMULAS[name]
     region = trace_region(function, draw_inputs(function, dtype=torch.bfloat16))

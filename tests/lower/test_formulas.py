@@ -39,6 +39,7 @@ def test_time_split_over_programs(name, device):
 
 
 @pytest.mark.parametrize("name", workloads.ATTENTION)
+@pytest.mark.slow
 def test_every_choice_of_the_search_is_right(name, device):
     def one_move_each(space):
         for start in {start.lowering: start for start in space.starts()}.values():

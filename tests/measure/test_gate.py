@@ -146,6 +146,7 @@ def test_a_formula_with_no_usable_draw_is_an_error():
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 def test_an_endless_loop_is_killed_and_the_gate_goes_on(device):
     spin = "while tl.load(gates, volatile=True) < 1:\n            tl.store(out, 0.0)\n        time = start + step"
     with open_gate(chunked.task(chunked.inputs(32, device=device)), kernel_seconds=3) as gate:

@@ -240,6 +240,7 @@ def test_the_token_budget_ends_the_requests(lab):
 @pytest.mark.parametrize(
     "fault", [Status(500), Status(401), Raw(b"<html>"), Hang()], ids=["500", "401", "html", "hang"]
 )
+@pytest.mark.slow
 def test_an_endpoint_that_fails_leaves_the_derived_kernel(lab, fault):
     lab.lift()
     outcome = lab.search(lambda prompt: fault, seconds=8 if isinstance(fault, Hang) else 60)
@@ -317,6 +318,7 @@ def test_a_recording_replays_without_the_endpoint_or_the_journal(lab):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_an_interrupted_search_goes_on_and_pays_for_no_reply_twice(lab, seed):
     rng, replies = random.Random(seed), in_turn(*(takes(4.9 - number / 10) for number in range(4)))
     lab.lift()
@@ -452,6 +454,7 @@ def places(data):
 
 
 @pytest.mark.parametrize("junk", ["x", [1], {"a": 1}, None, -1, 0, float("nan")], ids=repr)
+@pytest.mark.slow
 def test_a_journal_with_wrong_values_still_ends_in_a_kernel(lab, junk):
     lab.search(lambda prompt: takes(4), rounds=2)
     journal, damaged = lab.folder / "journal", []
