@@ -4,7 +4,7 @@ from pathlib import Path
 import torch_kband
 
 LAYERS = ["cli", "backend", "search", "cache", "measure", "lower", "lift", "tile", "formula", "kernel", "region"]
-LAYERS += ["settings"]
+LAYERS += ["files", "settings"]
 
 
 def test_imports_point_down_the_layers():

@@ -10,18 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks import workloads
 from tests.backend.graphs import assert_same_effects, attend, draw, future, weights
+from tests.backend.table import REPLACED, Cases
 from tests.checks import assert_matches
 
-CASES = {}  # name: (function, what becomes of each region: "replaced", or words from the reason it is kept)
-REPLACED = "replaced"
-
-
-def case(*outcomes):
-    def register(function):
-        CASES[function.__name__] = (function, outcomes)
-        return function
-
-    return register
+CASES = Cases()
+case = CASES.case
 
 
 @torch.library.custom_op("kband_tests::clear_first_column", mutates_args=["x"])

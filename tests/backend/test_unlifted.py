@@ -14,22 +14,15 @@ from benchmarks import workloads
 from benchmarks.workloads.irregular import route_top_experts, sinkhorn_mixing
 from tests import irregular
 from tests.backend.graphs import assert_same_effects, attend, draw
+from tests.backend.table import REPLACED, Cases
 from tests.checks import assert_matches
 from torch_kband.backend import unlifted
 from torch_kband.backend.extraction import extract
 from torch_kband.backend.operations import read_graph
 from torch_kband.backend.regions import find_candidates
 
-CASES = {}  # name: (function, what becomes of each region: "replaced", or words from the reason it is kept)
-REPLACED = "replaced"
-
-
-def case(*outcomes):
-    def register(function):
-        CASES[function.__name__] = (function, outcomes)
-        return function
-
-    return register
+CASES = Cases()
+case = CASES.case
 
 
 def small(function):

@@ -11,7 +11,7 @@ import torch
 
 from torch_kband.backend import dynamo
 from torch_kband.backend.operations import Operation
-from torch_kband.region.graph import PRODUCTS, Region, TensorSpec
+from torch_kband.region.graph import Region, TensorSpec
 from torch_kband.region.run import run
 
 # Seconds a call, bytes a second and operations a second. They only have to be right within a small factor.
@@ -145,11 +145,9 @@ def _position_limits(region: Region) -> dict[int, int]:
 
 
 def _flops(region: Region) -> int:
-    total = 0
+    total = region.product_flops
     for step in region.steps:
-        shapes = [region.specs[ref.number].shape for ref in step.refs()]
-        if step.name in PRODUCTS:
-            total += 2 * prod(step.results[0].shape) * shapes[-2][-1]
-        elif step.name == "convolution":
+        if step.name == "convolution":
+            shapes = [region.specs[ref.number].shape for ref in step.refs()]
             total += 2 * prod(step.results[0].shape) * prod(shapes[1][1:])
     return total

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
+from torch_kband.files import write_text
 from torch_kband.region.graph import Region
 from torch_kband.region.stored import from_json, to_json
 
@@ -40,12 +40,10 @@ class Notes:
         return False
 
     def add(self, note: Note) -> None:
-        draft = self._folder / f"{uuid4().hex}.partial"
         with suppress(OSError, ValueError):
             text = json.dumps({"format": FORMAT, **vars(note), "region": to_json(note.region)})
             self._folder.mkdir(parents=True, exist_ok=True)
-            draft.write_text(text, encoding="utf-8")
-            draft.replace(self._path(note.region.key))
+            write_text(self._path(note.region.key), text)
 
     def all(self) -> list[Note]:
         """The largest share first."""

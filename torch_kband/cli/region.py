@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from torch_kband import files
 from torch_kband.cli.output import CHECK_FAILED, AsJson, fail, print_json, print_table, settings
-from torch_kband.search.llm import files
 from torch_kband.search.text import printable
 
 if TYPE_CHECKING:  # they import torch, which `--help` should not wait for

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
+from torch_kband import files
 from torch_kband.cli.output import CHECK_FAILED, fail
-from torch_kband.search.llm import files
 from torch_kband.search.llm.trajectories import trajectories
 
 app = typer.Typer(help="Recorded LLM exchanges as training data.", no_args_is_help=True)

@@ -72,8 +72,7 @@ def bind(kernel: Kernel, region: "Region") -> Binding:
         shape = tuple(evaluate_size(text, layouts) for text in buffer.shape)
         if min(shape, default=0) < 0:
             raise KernelError(f"buffer {buffer.name} has the negative shape {shape}")
-        strides = tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
-        layouts[buffer.name] = Layout(shape, strides)
+        layouts[buffer.name] = Layout.contiguous(shape)
         pointers[buffer.name] = (buffer.dtype, True)
         buffers.append(Scratch(buffer.name, shape, buffer.dtype))
     calls = [_bind_launch(kernel.source, launch, layouts, pointers) for launch in kernel.launches]

@@ -1,7 +1,6 @@
 """The expressions of a `plan` function. Whatever depends on a tensor's layout stays a size, to be worked out later."""
 
 import ast
-import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -231,8 +230,7 @@ class Evaluator:
         while name in self._layouts or is_region_tensor(name):
             name += "_"
         shape = tuple(self.here(node, size) for size in sizes)
-        strides = tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
-        self._layouts[name] = Layout(shape, strides)
+        self._layouts[name] = Layout.contiguous(shape)
         self.buffers.append(Buffer(name, tuple(self.text(node, size) for size in sizes), dtype))
         return Tensor(name, len(shape), dtype)
 

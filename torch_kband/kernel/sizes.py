@@ -1,6 +1,7 @@
 """The size expressions of a launch plan. They are walked as syntax trees and never executed."""
 
 import ast
+import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -29,6 +30,11 @@ _COMPARISONS: dict[type[ast.cmpop], Callable[[int, int], bool]] = {
 class Layout:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+
+    @staticmethod
+    def contiguous(shape: tuple[int, ...]) -> "Layout":
+        strides = tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+        return Layout(shape, strides)
 
 
 Size = Callable[[Mapping[str, Layout]], int]

@@ -107,6 +107,12 @@ class Region:
         """Equal for equal content, whatever the names and wherever the code stands."""
         return hashlib.sha256(repr(self).encode()).hexdigest()
 
+    @property
+    def product_flops(self) -> int:
+        """Of its matrix products, as they stand."""
+        products = ((step, list(step.refs())[-2]) for step in self.steps if step.name in PRODUCTS)
+        return sum(2 * prod(step.results[0].shape) * self.specs[left.number].shape[-1] for step, left in products)
+
     @cached_property
     def precision(self) -> torch.dtype:
         """The working precision: the narrowest floating input or matrix operand, never below 16 bits."""

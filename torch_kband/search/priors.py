@@ -8,8 +8,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+from torch_kband.files import read_text, write_text
 from torch_kband.search.attempt import Attempt
-from torch_kband.search.llm.files import read_text, write_text
 
 if TYPE_CHECKING:
     from torch_kband.search.bandit import Pull

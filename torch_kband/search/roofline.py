@@ -56,14 +56,9 @@ def signature(work: Work, milliseconds: float, peaks: Peaks) -> Signature:
 def work_as_written(region: Region) -> Work:
     """The region's operations as they stand, fused into one pass over its inputs and outputs."""
     memory = sum(spec.stored_bytes for spec in (*region.inputs, *region.output_specs))
-    products = pointwise = 0
-    for step in region.steps:
-        shapes = [region.specs[ref.number].shape for ref in step.refs()]
-        if step.name in PRODUCTS:
-            products += 2 * math.prod(step.results[0].shape) * shapes[-2][-1]
-        elif not is_view(step):
-            pointwise += math.prod(step.results[0].shape)
-    return Work(memory, memory, products, pointwise)
+    others = (step for step in region.steps if step.name not in PRODUCTS and not is_view(step))
+    pointwise = sum(math.prod(step.results[0].shape) for step in others)
+    return Work(memory, memory, region.product_flops, pointwise)
 
 
 def memory_floor(region: Region, peaks: Peaks) -> float:

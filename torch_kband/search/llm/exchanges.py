@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from torch_kband.search.llm import files
+from torch_kband import files
 from torch_kband.search.llm.messages import Answer, Question, Usage
 from torch_kband.settings import Settings
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from torch_kband.search.llm import files
+from torch_kband import files
 from torch_kband.search.skills.recall import ranked
 from torch_kband.search.skills.skill import MAX_NAME, Skill, SkillError
 

@@ -15,6 +15,7 @@ from torch_kband.kernel.runner import Runner
 from torch_kband.kernel.template import parse_template
 from torch_kband.measure import timing
 from torch_kband.measure.arena import Arena
+from torch_kband.measure.cases import Case
 from torch_kband.measure.reference import whole_reference
 from torch_kband.measure.roles import Kind, Role
 from torch_kband.measure.tolerance import Fault, Unusable
@@ -56,12 +57,12 @@ def verify(technique: Technique, device: torch.device) -> dict[str, Any]:
         reference = whole_reference(region, inputs, [Role(Kind.DATA)] * len(inputs), real=True)
         if not any(expected.informative for expected in reference.values()):
             raise Unusable("the reference gives only zeros")
-    milliseconds = {}
+    case, milliseconds = Case(technique.name, region, inputs, reference), {}
     for side in SIDES if on_gpu else technique.interpret:
         with _blaming(f"{side}.py"):
             arena = Arena(Runner(_kernel(technique, side, region), region, device), inputs)
             arena.launch()
-            check = partial(_check, arena, reference)
+            check = partial(_check, arena, case)
             check()
             if on_gpu:
                 graph = timing.capture(arena.launch)
@@ -95,14 +96,10 @@ def _draw(item: Operand, generator: torch.Generator) -> torch.Tensor:
     return values.to(getattr(torch, item.dtype))
 
 
-def _check(arena: Arena, reference: dict[int, Any]) -> None:
+def _check(arena: Arena, case: Case) -> None:
     arena.check_bounds()
     arena.check_written()
-    for number, expected in reference.items():
-        try:
-            expected.check(arena.outputs[number])
-        except Fault as fault:
-            raise Fault(f"out{number} {fault}") from None
+    case.check(arena.outputs)
 
 
 @contextmanager
