@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 import torch_kband
 from torch_kband.kernel.runner import Runner
-from torch_kband.lower.space import DerivedSpace
+from torch_kband.lower.derive import derive
 from torch_kband.region.run import run
 from torch_kband.region.trace import trace_region
 
@@ -35,7 +35,7 @@ def truth_of(function, inputs):
 def kernel_results(function, inputs, schedules=None):
     """The results of kernels derived from the whole function: by default, one for each kind of first guess."""
     region = trace_region(function, inputs)
-    space = DerivedSpace(region)
+    space = derive(region)
     kinds = {(start.lowering, start.survey): start for start in reversed(space.starts())}
     for schedule in schedules(space) if schedules else kinds.values():
         yield Runner(space.build(schedule), region, inputs[0].device)(*inputs)

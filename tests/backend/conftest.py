@@ -8,7 +8,7 @@ import torch
 from torch_kband.backend import entry, pipeline, splice
 from torch_kband.backend.report import Cause, Kept
 from torch_kband.formula.errors import Unsupported
-from torch_kband.lower.space import DerivedSpace
+from torch_kband.lower.derive import derive
 from torch_kband.region.run import run
 
 
@@ -55,7 +55,7 @@ def ungated(interpreted, monkeypatch):
         try:
             if request.unlifted:
                 raise Unsupported(request.unlifted)
-            space = DerivedSpace(request.region)
+            space = derive(request.region)
             kernel = space.build(space.starts()[0])
         except Unsupported as error:
             if not backend.stands_in:

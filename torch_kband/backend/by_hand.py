@@ -12,7 +12,7 @@ from torch_kband.cache.fingerprint import fingerprint
 from torch_kband.cache.notes import Note
 from torch_kband.cache.store import Store
 from torch_kband.formula.errors import Unsupported
-from torch_kband.lower.space import DerivedSpace
+from torch_kband.lower.derive import derive
 from torch_kband.measure.client import PATIENT_BASELINE_SECONDS, Gate
 from torch_kband.measure.protocol import Task, Verdict
 from torch_kband.search.attempt import Attempt, Candidate
@@ -51,7 +51,7 @@ class Bench:
         self._space = None
         if not note.unlifted:
             with suppress(Unsupported):
-                self._space = DerivedSpace(note.region)
+                self._space = derive(note.region)
         lengths = other_lengths(self._space, device) if self._space else ()
         self._brief = Brief(note.region, device, settings, note.unlifted, lengths)
 

@@ -15,7 +15,8 @@ from torch_kband.cache.notes import Note
 from torch_kband.cache.store import CacheError, Store
 from torch_kband.formula.errors import Unsupported
 from torch_kband.kernel.plan import Kernel
-from torch_kband.lower.space import DerivedSpace
+from torch_kband.lower.derive import derive
+from torch_kband.lower.schedule import RegionSpace
 from torch_kband.region.graph import Region
 from torch_kband.search.brief import Brief
 from torch_kband.search.llm.exchanges import effort, region_folder
@@ -108,9 +109,9 @@ class _Resolver:
         self.report.cached = True
         return entry
 
-    def _derive(self) -> tuple[DerivedSpace | None, str | None]:
+    def _derive(self) -> tuple[RegionSpace | None, str | None]:
         try:
-            return (None, self.request.unlifted) if self.request.unlifted else (DerivedSpace(self.request.region), None)
+            return (None, self.request.unlifted) if self.request.unlifted else (derive(self.request.region), None)
         except Unsupported as error:
             return None, str(error)
 
@@ -128,7 +129,7 @@ class _Resolver:
             share = self._share().of_step
             self.store.notes.add(Note(request.region, line=request.label, share=share, unlifted=unlifted, **facts))
 
-    def _search(self, brief: Brief, space: DerivedSpace | None) -> Entry:
+    def _search(self, brief: Brief, space: RegionSpace | None) -> Entry:
         from torch_kband.backend.searching import search_region
 
         request = self.request

@@ -12,7 +12,8 @@ from torch_kband.cache.entry import Entry, Loss
 from torch_kband.cache.fingerprint import fingerprint
 from torch_kband.cache.store import CacheError, Store
 from torch_kband.formula.errors import Unsupported
-from torch_kband.lower.space import DerivedSpace
+from torch_kband.lower.derive import derive
+from torch_kband.lower.schedule import RegionSpace
 from torch_kband.measure.client import PATIENT_BASELINE_SECONDS, Gate
 from torch_kband.measure.protocol import Task, Verdict
 from torch_kband.region.graph import Region
@@ -35,16 +36,13 @@ class LlmTrouble(Exception):
     """The LLM's part of a search did not work. The search still has a result."""
 
 
-def other_lengths(space: DerivedSpace, device: torch.device) -> tuple[Region, ...]:
+def other_lengths(space: RegionSpace, device: torch.device) -> tuple[Region, ...]:
     """The region at ragged lengths, where the same kernel is derived for it."""
-    rows, schedule = space.shape.row.extent, space.starts()[0]
-    columns = {sweep.column.extent for sweep in space.shape.sweeps} - {rows}
-    found = []
-    for length in [length for length in _RAGGED_LENGTHS if length < rows] or [rows + 3]:
-        lengths = {rows: length} | {extent: length + (7 if extent > rows else -2) for extent in columns}
+    schedule, found = space.starts()[0], []
+    for length in [length for length in _RAGGED_LENGTHS if length < space.length] or [space.length + 3]:
         try:
-            other = resized(space.region, lengths, device)
-            if other and DerivedSpace(other).build(schedule) == space.build(schedule):
+            other = resized(space.region, space.stretched(length), device)
+            if other and derive(other).build(schedule) == space.build(schedule):
                 found.append(other)
         except Unsupported:
             continue
@@ -53,7 +51,7 @@ def other_lengths(space: DerivedSpace, device: torch.device) -> tuple[Region, ..
 
 def search_region(
     brief: Brief,
-    space: DerivedSpace | None,
+    space: RegionSpace | None,
     label: str,
     real_inputs: Sequence[torch.Tensor] | None,
     inductor_options: dict[str, Any],

@@ -7,6 +7,8 @@ from itertools import count
 from torch_kband.formula import build, integers
 from torch_kband.formula.nodes import Affine, Const, Expr, Fold, Index, Load, Op, Reduce, Scan
 
+Visit = Callable[[Expr], Expr]
+
 
 def rebuilt(expr: Expr, visit: Callable[[Expr], Expr]) -> Expr:
     """The same node over visited children, simplified."""
@@ -185,3 +187,28 @@ def refolded(fold: Fold, visit: Callable[[Expr], Expr]) -> Expr:
     if isinstance(fold, Scan):
         return scan(fold.op, index, visit(body), visit(fold.position), fold.reverse)
     return reduce(fold.op, index, visit(body))
+
+
+def transform_opened(expr: Expr, rule: Callable[[Expr, Visit], Expr | None]) -> Expr:
+    """`transform` for rules that put reductions inside others, whose own indices must then be named anew."""
+
+    def opening(node: Expr, visit: Visit) -> Expr | None:
+        return rule(node, visit) or (refolded(node, visit) if isinstance(node, Fold) else None)
+
+    return transform(expr, opening)
+
+
+def moved(expr: Expr, values: Mapping[Index, Expr]) -> Expr:
+    """`substitute`, after which reductions are built again: what no longer varies moves out of them."""
+
+    def rule(node: Expr, visit: Visit) -> Expr | None:
+        if node.free.isdisjoint(values):
+            return node
+        if not isinstance(node, Fold):
+            return values[node] if isinstance(node, Index) else None
+        index, body = opened(node, fresh_index(node.index.extent, [node, *values, *values.values()]))
+        if isinstance(node, Scan):
+            return scan(node.op, index, visit(body), visit(node.position), node.reverse)
+        return reduce(node.op, index, visit(body))
+
+    return transform(expr, rule)

@@ -1,5 +1,7 @@
 """A region as a formula. Each output is asked for its element, and each rule asks its own arguments in turn."""
 
+from collections.abc import Callable, Mapping
+
 import torch
 
 from torch_kband.formula.bounds import bounds
@@ -16,23 +18,29 @@ MAX_NESTING = 12
 
 def lift(region: Region) -> Formula:
     """One assignment for each output, over indices named `o<output>_<dimension>`."""
-    lifter = _Lifter(region)
-    outputs = []
-    for number, (ref, spec) in enumerate(zip(region.outputs, region.output_specs)):
-        indices = tuple(index_over(f"o{number}_{dim}", size) for dim, size in enumerate(spec.shape))
-        try:
-            value = lifter.element(ref, indices)
-        except RecursionError:
-            raise Unsupported("the chain of operations is too long") from None
-        outputs.append(Output(Load(Tensor(f"out{number}", spec), indices, spec.dtype), value))
-    return tuple(outputs)
+    return Lifter(region).outputs()
 
 
-class _Lifter:
-    def __init__(self, region: Region) -> None:
-        self.region = region
+def whole(tensor: Tensor, prefix: str) -> Load:
+    """Any element of the tensor, over indices named `<prefix>_<dimension>`."""
+    indices = tuple(index_over(f"{prefix}_{dim}", size) for dim, size in enumerate(tensor.spec.shape))
+    return Load(tensor, indices, tensor.spec.dtype)
+
+
+class Lifter:
+    """`given` says what some tensors' elements are, in place of a load or a rule."""
+
+    def __init__(self, region: Region, given: Mapping[Ref, Callable[[Indices], Expr]] | None = None) -> None:
+        self.region, self.given = region, given or {}
         self.makers: list[tuple[Step, int]] = [(s, part) for s in region.steps for part in range(len(s.results))]
         self.done: dict[tuple[Ref, Indices], Expr] = {}
+
+    def outputs(self) -> Formula:
+        targets = (whole(Tensor(f"out{n}", spec), f"o{n}") for n, spec in enumerate(self.region.output_specs))
+        try:
+            return tuple(Output(x, self.element(ref, x.indices)) for ref, x in zip(self.region.outputs, targets))
+        except RecursionError:
+            raise Unsupported("the chain of operations is too long") from None
 
     def element(self, ref: Ref, indices: Indices) -> Expr:
         if (ref, indices) not in self.done:
@@ -40,11 +48,14 @@ class _Lifter:
                 raise Unsupported("the formula is too large")
             spec = self.region.specs[ref.number]
             _check_tensor(spec)
-            self.done[ref, indices] = _checked(self._element(ref, spec, indices), spec.dtype)
+            value = self.given[ref](indices) if ref in self.given else self.derived(ref, indices)
+            self.done[ref, indices] = _checked(value, spec.dtype)
         return self.done[ref, indices]
 
-    def _element(self, ref: Ref, spec: TensorSpec, indices: Indices) -> Expr:
+    def derived(self, ref: Ref, indices: Indices) -> Expr:
+        """The element by its own rule, even if it is given."""
         if ref.number < len(self.region.inputs):
+            spec = self.region.inputs[ref.number]
             varying = tuple(index if stride else Const(0) for index, stride in zip(indices, spec.strides))
             return Load(Tensor(f"in{ref.number}", spec), varying, spec.dtype)
         step, part = self.makers[ref.number - len(self.region.inputs)]

@@ -1,17 +1,11 @@
 """Finding which index of a formula is the row, and which could be the channel, from how each is used."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from torch_kband.formula import integers, rewrite
 from torch_kband.formula.errors import Unsupported
-from torch_kband.formula.nodes import Affine, Const, Expr, Fold, Formula, Index, Load, Op, Output, Reduce, Scan
-
-
-def substituted(formula: Formula, values: Mapping[Index, Expr]) -> Formula:
-    def place(target: Load) -> Load:
-        return Load(target.tensor, tuple(rewrite.substitute(x, values) for x in target.indices), target.precision)
-
-    return tuple(Output(place(output.target), rewrite.substitute(output.value, values)) for output in formula)
+from torch_kband.formula.nodes import Affine, Expr, Fold, Formula, Index, Reduce, Scan
+from torch_kband.formula.outputs import substituted, unmerged
 
 
 def output_indices(formula: Formula) -> list[Index]:
@@ -30,10 +24,7 @@ def output_indices(formula: Formula) -> list[Index]:
 
 def with_plain_indices(formula: Formula) -> Formula:
     """Undo the merging of axes by a last reshape, and give the outputs the same indices where they agree."""
-    while merged := _merged_index(formula):
-        index, size = merged
-        outer, inner = Index(f"{index.name}a", index.extent // size), Index(f"{index.name}b", size)
-        formula = substituted(formula, {index: integers.affine([(outer, size), (inner, 1)])})
+    formula = unmerged(formula)
     for number in range(1, len(formula)):
         earlier, own = formula[:number], formula[number : number + 1]
         unused, same = output_indices(earlier), {}
@@ -44,15 +35,6 @@ def with_plain_indices(formula: Formula) -> Formula:
                 unused.remove(same[index])
         formula = substituted(formula, same)
     return formula
-
-
-def _merged_index(formula: Formula) -> tuple[Index, int] | None:
-    for load in (load for output in formula for load in output.value.loads()):
-        for position in load.indices:
-            match position:
-                case Op("mod", (Index(name, extent) as index, Const(size))) if name[0] != "_" and extent % size == 0:
-                    return index, size
-    return None
 
 
 def _uses(index: Index, formula: Formula) -> set[tuple[str, int]]:

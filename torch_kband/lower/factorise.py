@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from torch_kband.formula import build, integers, rewrite
 from torch_kband.formula.nodes import Const, Expr, Index, Op, Reduce
-from torch_kband.lower.axes import substituted
+from torch_kband.formula.outputs import substituted
 from torch_kband.lower.frame import dot_sides
 from torch_kband.lower.mask import Band, find_mask, inside
 from torch_kband.lower.pairwise import Pairwise, Running, Sweep

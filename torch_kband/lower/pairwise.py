@@ -10,6 +10,7 @@ import torch
 from torch_kband.formula import build, rewrite
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.nodes import Const, Expr, Fold, Formula, Index, Load, Named, Op, Output, Reduce, Scan, Tensor
+from torch_kband.formula.outputs import substituted
 from torch_kband.formula.printer import show, show_equations
 from torch_kband.lower import axes, prefixes
 from torch_kband.lower.frame import MAX_FEATURES
@@ -120,7 +121,7 @@ class _Reader:
         self.batch = tuple(Index(f"b{number}", index.extent) for number, index in enumerate(others))
         self.row, self.channel = Index("i", row.extent), channel and Index("e", channel.extent)
         names: dict[Index, Expr] = {**dict(zip(others, self.batch)), row: self.row}
-        self.formula = axes.substituted(formula, names | ({channel: self.channel} if channel and self.channel else {}))
+        self.formula = substituted(formula, names | ({channel: self.channel} if channel and self.channel else {}))
         self.buffer_prefix = buffer_prefix
         self.columns: dict[int, Index] = {}
         self.stages: dict[Expr, Output] = {}

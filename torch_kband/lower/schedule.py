@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch_kband.kernel.plan import Kernel
+from torch_kband.region.graph import Region
 
 
 @dataclass(frozen=True)
 class Schedule:
-    lowering: str  # "streamed" or "chunked"
+    lowering: str  # "streamed", "chunked", "stepped" or "scanned"
     rows: int = 64  # rows a tile; the chunk length of the chunked lowering
     columns: int = 64  # columns a tile
     values: int = 64  # value channels a program; the others go to more programs
@@ -21,6 +22,10 @@ class Schedule:
     survey: bool = False  # find the blocks that the mask empties with a kernel of their own
     scan_by_dot: bool = False  # running sums along a tile as products with a triangle of ones
     exact_dots: bool = False  # float32 products on the float32 units rather than as three TF32 products
+    hoist: bool = False  # work that does not read the state goes to a kernel that is parallel over time
+    sink: bool = False  # so does work that the state does not need
+    side_warps: int = 4  # of those kernels
+    transposed: bool = False  # the state's value channels are the rows of every product
 
 
 @dataclass(frozen=True)
@@ -45,3 +50,14 @@ class Space(Protocol):
     def build(self, schedule: Schedule) -> Kernel: ...
 
     def work(self, schedule: Schedule) -> Work: ...
+
+
+class RegionSpace(Space, Protocol):
+    region: Region
+
+    @property
+    def length(self) -> int:
+        """Of the axis that kernels walk along."""
+
+    def stretched(self, length: int) -> dict[int, int]:
+        """For each size that is a length, what it would be if that axis had this one."""

@@ -117,6 +117,12 @@ class DerivedSpace:
         return self._draft(schedule).kernel()
 
     def work(self, schedule: Schedule) -> Work:
-        cost, specs = self._draft(schedule).cost, (*self.region.inputs, *self.region.output_specs)
-        memory = sum(spec.stored_bytes for spec in specs)
-        return Work(memory, cost.moved_bytes, cost.product_flops, cost.pointwise_flops)
+        return self._draft(schedule).work(self.region)
+
+    @property
+    def length(self) -> int:
+        return self.shape.row.extent
+
+    def stretched(self, length: int) -> dict[int, int]:
+        columns = {sweep.column.extent for sweep in self.shape.sweeps} - {self.length}
+        return {self.length: length} | {extent: length + (7 if extent > self.length else -2) for extent in columns}

@@ -1,4 +1,4 @@
-"""A straight-line ATen graph with no tensor data in it."""
+"""An ATen graph with no tensor data in it. It runs straight through, and a whole loop is one of its steps."""
 
 import hashlib
 from collections.abc import Hashable, Iterator, Sequence
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm", "mv", "dot"})
+LOOP = "loop"  # the one step that is no ATen call
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -80,9 +81,35 @@ class Step:
     def operator(self) -> Any:
         return getattr(getattr(torch.ops.aten, self.name), self.overload)
 
+    @property
+    def loop(self) -> "Loop | None":
+        return Loop(**dict(self.arguments)) if self.name == LOOP else None
+
     def refs(self) -> Iterator[Ref]:
         for _, value in self.arguments:
             yield from (item for item in (value if isinstance(value, tuple) else (value,)) if isinstance(item, Ref))
+
+
+@dataclass(frozen=True)
+class Loop:
+    """`*carries, *rows = body(*carries, *(x[t] for x in sequences), *shared)` for each t in `range(length)`.
+
+    Its results are the last carries, then each of the rows stacked along a new first dimension, all contiguous. A carry
+    keeps its shape and dtype. The body holds no loop, and counts on no input's strides.
+    """
+
+    body: "Region"
+    carries: tuple[Ref, ...]
+    sequences: tuple[Ref, ...]
+    shared: tuple[Ref, ...]
+    length: int
+
+    @property
+    def step(self) -> Step:
+        specs, count = self.body.output_specs, len(self.carries)
+        shapes = [spec.shape for spec in specs[:count]] + [(self.length, *spec.shape) for spec in specs[count:]]
+        results = tuple(TensorSpec.contiguous(shape, spec.dtype) for shape, spec in zip(shapes, specs))
+        return Step(LOOP, "", tuple(vars(self).items()), results)
 
 
 @dataclass(frozen=True)
@@ -108,15 +135,22 @@ class Region:
         return hashlib.sha256(repr(self).encode()).hexdigest()
 
     @property
+    def loops(self) -> list[Loop]:
+        return [loop for step in self.steps if (loop := step.loop)]
+
+    @property
     def product_flops(self) -> int:
         """Of its matrix products, as they stand."""
         products = ((step, list(step.refs())[-2]) for step in self.steps if step.name in PRODUCTS)
-        return sum(2 * prod(step.results[0].shape) * self.specs[left.number].shape[-1] for step, left in products)
+        own = sum(2 * prod(step.results[0].shape) * self.specs[left.number].shape[-1] for step, left in products)
+        return own + sum(loop.length * loop.body.product_flops for loop in self.loops)
 
     @cached_property
     def precision(self) -> torch.dtype:
         """The working precision: the narrowest floating input or matrix operand, never below 16 bits."""
-        operands = [self.specs[ref.number] for step in self.steps if step.name in PRODUCTS for ref in step.refs()]
+        graphs = (self, *(loop.body for loop in self.loops))
+        products = ((graph, step) for graph in graphs for step in graph.steps if step.name in PRODUCTS)
+        operands = [graph.specs[ref.number] for graph, step in products for ref in step.refs()]
         dtypes = [spec.dtype for spec in (*self.inputs, *operands) if spec.dtype.is_floating_point]
         dtypes = [torch.bfloat16 if dtype.itemsize < 2 else dtype for dtype in dtypes]
         return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_kband.region.graph import Here, Ref, Region, Step, TorchName
+from torch_kband.region.graph import Here, Loop, Ref, Region, Step, TorchName
 
 
 def call_arguments(
@@ -68,14 +68,32 @@ def run(
     last, count = last_uses(region), len(inputs)
     with torch.no_grad(), _default_dtype(widen or torch.get_default_dtype()):
         for position, step in enumerate(region.steps):
-            args, kwargs = call_arguments(step, lambda ref: live[ref.number], device, widen)
-            results = (operator_of or step_operator)(step)(*args, **kwargs)
+            if loop := step.loop:
+                results = _run_loop(loop, [live[ref.number] for ref in step.refs()], widen, operator_of)
+            else:
+                args, kwargs = call_arguments(step, lambda ref: live[ref.number], device, widen)
+                results = (operator_of or step_operator)(step)(*args, **kwargs)
+                del args, kwargs
             live.update(enumerate(results if isinstance(results, tuple | list) else [results], count))
             count += len(step.results)
-            del args, kwargs, results
+            del results
             for number in [number for number in live if last.get(number, -1) <= position]:
                 del live[number]
     return [live[ref.number] for ref in region.outputs]
+
+
+def _run_loop(
+    loop: Loop, tensors: list[torch.Tensor], widen: torch.dtype | None, operator_of: Callable[[Step], Any] | None
+) -> list[torch.Tensor]:
+    count, fixed = len(loop.carries), len(loop.carries) + len(loop.sequences)
+    carries, rows = tensors[:count], []
+    for t in range(loop.length):
+        results = run(
+            loop.body, [*carries, *(x[t] for x in tensors[count:fixed]), *tensors[fixed:]], widen, operator_of
+        )
+        carries = results[:count]
+        rows.append(results[count:])
+    return [*(x.contiguous() for x in carries), *(torch.stack(column).contiguous() for column in zip(*rows))]
 
 
 def as_module(region: Region, device: torch.device) -> torch.fx.GraphModule:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from torch_kband.formula.errors import Unsupported
 from torch_kband.kernel.errors import KernelError
 from torch_kband.kernel.template import parse_template
-from torch_kband.lower.space import DerivedSpace
+from torch_kband.lower.derive import derive
 from torch_kband.region.restatement import trace_restatement
 from torch_kband.region.trace import Untraceable
 from torch_kband.search.attempt import Attempt
@@ -68,7 +68,7 @@ def family_of(code: str, name: str, brief: Brief) -> Family:
     """Nothing of the code runs here."""
     try:
         if [found[1] for found in _ENTRY.finditer(code)] == ["restated"]:
-            return Derived(DerivedSpace(trace_restatement(code, brief.region, brief.device)), name, code)
+            return Derived(derive(trace_restatement(code, brief.region, brief.device)), name, code)
         return Written(parse_template(code, brief.region), name, work_as_written(brief.region))
     except Unsupported as error:
         raise Refused(shown(f"the compiler cannot lift the restatement: {error}")) from None

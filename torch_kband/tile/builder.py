@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from torch_kband.tile.program import Axis, Block, Carry, Loop, Store, Value
+from torch_kband.tile.program import Axis, Block, Carry, Exit, Loop, Store, Value
 
 Operand = Value | int | float | bool
 Key = TypeVar("Key")
@@ -98,6 +98,15 @@ class Builder:
     def store(self, pointer: Value, value: Value, mask: Value | None) -> None:
         args = (pointer, value, mask) if mask else (pointer, value)
         self._open.statements.append(Store(tuple(self._lined_up(arg, pointer.axes) for arg in args)))
+
+    def exit_if(self, condition: Value) -> None:
+        """Outside all loops. Values that are made later are not computed then."""
+        self.root.statements.append(Exit((condition,)))
+
+    def gather(self, value: Value, axis: Axis, positions: Value) -> Value:
+        """Each lane takes the entry at its position along the axis."""
+        args = (value, self.broadcast(positions, value.axes))
+        return self.make("gather", args, value.axes, value.dtype, value.axes.index(axis))
 
     def reduce(self, op: str, value: Value, axis: Axis) -> Value:
         kept = tuple(other for other in value.axes if other != axis)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_kband.tile.program import Block, Loop, Statement, Store, Value, statements
+from torch_kband.tile.program import Block, Exit, Loop, Statement, Store, Value, statements
 
 _FREE = frozenset({"constant", "parameter", "expand", "broadcast", "transpose", "relabel"})
 
@@ -25,7 +25,7 @@ def remove_dead_code(body: Block) -> None:
                 needs[inner].append(loop)
 
     live: set[Statement] = set()
-    pending: list[Statement] = [statement for statement in statements(body) if isinstance(statement, Store)]
+    pending: list[Statement] = [x for x in statements(body) if isinstance(x, Store | Exit)]
     while pending:
         statement = pending.pop()
         if statement not in live:
@@ -51,6 +51,8 @@ class Cost:
                 self.count(statement.body, times * statement.trips)
             elif isinstance(statement, Store):
                 self.moved_bytes += times * statement.args[0].elements * _width(statement.args[1])
+            elif isinstance(statement, Exit):
+                return  # what follows is for rare inputs
             elif statement.op == "load":
                 self.moved_bytes += times * statement.elements * _width(statement)
             elif statement.op == "dot":

@@ -6,14 +6,15 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import chain, count
 
-from torch_kband.tile.program import Block, Function, Loop, Statement, Store, Value, statements
+from torch_kband.tile.program import Block, Exit, Function, Loop, Statement, Store, Value, statements
 
 _LONGEST_INLINED = 60
 _ATOM = 9
 
 # Spelling and Python's precedence.
-_INFIX = {"lt": ("<", 1), "le": ("<=", 1), "ge": (">=", 1), "eq": ("==", 1), "or": ("|", 2), "and": ("&", 3)}
-_INFIX |= {"add": ("+", 5), "sub": ("-", 5), "mul": ("*", 6), "div": ("/", 6), "floordiv": ("//", 6), "mod": ("%", 6)}
+_INFIX = {"lt": ("<", 1), "le": ("<=", 1), "ge": (">=", 1), "eq": ("==", 1), "or": ("|", 2), "xor": ("^", 3)}
+_INFIX |= {"and": ("&", 4), "shift_left": ("<<", 5), "shift_right": (">>", 5), "add": ("+", 6), "sub": ("-", 6)}
+_INFIX |= {"mul": ("*", 7), "div": ("/", 7), "floordiv": ("//", 7), "mod": ("%", 7)}
 _IN_LIBDEVICE = {"tanh", "log1p", "expm1", "pow", "atan", "sinh", "cosh", "rint", "trunc", "sin", "cos"}
 _IN_LIBDEVICE |= {"fast_dividef", "fast_log2f"}
 _ALWAYS_INLINED = {"constant", "parameter", "expand", "transpose", "relabel"}
@@ -73,6 +74,8 @@ class _Printer:
             elif isinstance(statement, Store):
                 pointer, value, *mask = map(self._text, statement.args)
                 self.lines.append(f"{indent}tl.store({pointer}, {value}{''.join(f', mask={m}' for m in mask)})")
+            elif isinstance(statement, Exit):
+                self.lines += [f"{indent}if {self._text(statement.args[0])}:", f"{indent}    return"]
             else:
                 text, _ = self.spelling[statement] = self._spell(statement)
                 once = self.use_count[statement] == 1 and statement in nearby and not statement.hint
@@ -138,7 +141,7 @@ class _Printer:
             return f"{left} {symbol} {self._text(value.args[1], precedence + 1)}", precedence
         if value.op == "not":  # ~ would turn a Python True into -2
             return (
-                (f"~{self._text(value.args[0], _ATOM)}", 7)
+                (f"~{self._text(value.args[0], _ATOM)}", 8)
                 if value.axes
                 else (f"{self._text(value.args[0], 2)} == 0", 1)
             )
@@ -172,6 +175,8 @@ class _Printer:
                 return f"tl.cast({args[0]}, tl.{value.dtype})"
             case "load", _ if len(args) > 1:
                 return f"tl.load({args[0]}, mask={args[1]}, other={'0.0' if 'float' in value.dtype else 0})"
+            case "gather", dim:
+                return f"tl.gather({args[0]}, {args[1]}, {dim})"
             case "transpose", _:
                 return f"tl.trans({args[0]})"
             case "dot", str(precision):

@@ -43,6 +43,11 @@ class Store:
 
 
 @dataclass(eq=False)
+class Exit:
+    args: tuple[Value]  # the program ends here if this scalar holds
+
+
+@dataclass(eq=False)
 class Carry:
     initial: Value
     current: Value  # as an iteration finds it
@@ -66,7 +71,7 @@ class Loop:
         return (self.start, self.stop, *(carry.initial for carry in self.carries))
 
 
-Statement = Value | Store | Loop
+Statement = Value | Store | Exit | Loop
 
 
 @dataclass(frozen=True)

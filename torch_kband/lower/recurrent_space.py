@@ -1,0 +1,79 @@
+"""The kernels that can be derived for a recurrence: those of each lowering that applies to it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from torch_kband.formula.errors import Unsupported
+from torch_kband.formula.recurrence import Recurrence
+from torch_kband.kernel.plan import Kernel
+from torch_kband.lower.precision import Arithmetic
+from torch_kband.lower.schedule import Schedule, Work
+from torch_kband.lower.writer import KernelDraft
+from torch_kband.region.graph import Region
+
+
+class Lowering(Protocol):
+    """Making one from a recurrence raises `Unsupported` if it does not apply."""
+
+    def starts(self) -> list[Schedule]: ...
+
+    def choices(self) -> Mapping[str, tuple[Any, ...]]: ...
+
+    def write(self, draft: KernelDraft, schedule: Schedule) -> None: ...
+
+
+# The most promising first, and the most general last.
+LOWERINGS: dict[str, Callable[[Recurrence, Arithmetic], Lowering]] = {}
+_STARTS_OF_A_RUNNER_UP = 3
+
+
+class RecurrentSpace:
+    """Raises `Unsupported` if no lowering applies."""
+
+    def __init__(self, region: Region, form: Recurrence) -> None:
+        self.region, self.form = region, form
+        self._drafts: dict[Schedule, KernelDraft] = {}
+        self._lowerings: dict[str, Lowering] = {}
+        self.refusals: dict[str, str] = {}
+        for name, recognise in LOWERINGS.items():
+            try:
+                self._lowerings[name] = recognise(form, self._arithmetic(exact_dots=False))
+                self.build(self._lowerings[name].starts()[0])
+            except Unsupported as error:
+                self._lowerings.pop(name, None)
+                self.refusals[name] = str(error)
+        if not self._lowerings:
+            raise Unsupported(next(reversed(self.refusals.values())))
+
+    def _arithmetic(self, exact_dots: bool) -> Arithmetic:
+        return Arithmetic(self.region.precision.itemsize == 2, self.region.allow_tf32, exact_dots)
+
+    def starts(self) -> list[Schedule]:
+        first, *others = (lowering.starts() for lowering in self._lowerings.values())
+        return first + [start for starts in others for start in starts[:_STARTS_OF_A_RUNNER_UP]]
+
+    def choices(self, lowering: str) -> Mapping[str, tuple[Any, ...]]:
+        return self._lowerings[lowering].choices()
+
+    def _draft(self, schedule: Schedule) -> KernelDraft:
+        if schedule not in self._drafts:
+            if schedule.lowering not in self._lowerings:
+                raise Unsupported(f"the {schedule.lowering} lowering does not apply to this recurrence")
+            draft = KernelDraft(self._arithmetic(schedule.exact_dots))
+            draft.learn_sizes(*(output.target for output in self.form.outputs))
+            self._lowerings[schedule.lowering].write(draft, schedule)
+            self._drafts[schedule] = draft
+        return self._drafts[schedule]
+
+    def build(self, schedule: Schedule) -> Kernel:
+        return self._draft(schedule).kernel()
+
+    def work(self, schedule: Schedule) -> Work:
+        return self._draft(schedule).work(self.region)
+
+    def stretched(self, length: int) -> dict[int, int]:
+        return {self.form.time.extent: length}
+
+    @property
+    def length(self) -> int:
+        return self.form.time.extent
