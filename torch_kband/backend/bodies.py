@@ -1,0 +1,32 @@
+"""The Python function that a node of Dynamo's graph hides."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from torch_kband.backend import dynamo, scans
+from torch_kband.region.graph import Region
+
+_SCANS: dict[str, Callable[..., Any]] = {"scan": scans.scan, "associative_scan": scans.associative_scan}
+
+
+@dataclass(frozen=True)
+class Body:
+    # Takes the node's arguments, with a get_attr node as the module it names, and returns what the node returns.
+    function: Callable[..., Any]
+    line: str  # the user's "file:number: code"
+    # Given real arguments, raises `Kept` if `function` is a twin that differs from what the node runs.
+    verify: Callable[[Sequence[Any], Mapping[str, Any]], None] | None = None
+    program: Region | None = None  # `function` rolled already: its inputs are the node's arguments, in order
+
+
+def body_of(node: Node) -> Body | None:
+    """None if the node hides nothing. Raises `Kept` if what it hides must stay closed."""
+    if node.op != "call_function":
+        return None
+    if isinstance(node.target, torch._ops.HigherOrderOperator) and dynamo.name_of(node) in _SCANS:
+        return Body(_SCANS[dynamo.name_of(node)], str(dynamo.line_of(node) or "unknown line"))
+    return None
