@@ -21,7 +21,7 @@ class _WidenedCasts(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _in_float64(fn: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+def in_float64(fn: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
     previous = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
@@ -35,10 +35,10 @@ def float64_result(case: Case) -> Any:
     """The eager function with its inputs, parameters and inner casts widened."""
     fn = copy.deepcopy(case.fn).double() if isinstance(case.fn, torch.nn.Module) else case.fn
     if GROUP_OF[case.name] not in ("attention", "transformer"):
-        return _in_float64(fn, case.inputs)
+        return in_float64(fn, case.inputs)
     # One sequence at a time, so that the float64 score matrices fit. Only the sinks have no batch axis.
     sequences = ([x[b : b + 1] if x.ndim > 1 else x for x in case.inputs] for b in range(case.size.batch))
-    return torch.cat([_in_float64(fn, inputs) for inputs in sequences])
+    return torch.cat([in_float64(fn, inputs) for inputs in sequences])
 
 
 def relative_error(result: Any, truth: Any) -> float:
