@@ -42,7 +42,7 @@ def _opening_cell(options: argparse.Namespace, workload: str, contender: str, co
         process.start(workload, options.size, contender, explain=True)
         first = process.result(options.cold_start_seconds) | {"caches": "empty"}
         return {"first_call": first} | ({"failure": first["failure"]} if "failure" in first else {})
-    first = warmup.recorded_first_call(options, (workload, contender)) or {}
+    first = warmup.recorded_first_call(options, warmup.Job(workload, contender, options.size)) or {}
     if first.get("failure") == TIMED_OUT:
         return {"failure": "skipped: the warm-up ended before it had compiled"}
     # Any other failure gets another try here: it may have come from sharing the card's memory.
@@ -52,7 +52,7 @@ def _opening_cell(options: argparse.Namespace, workload: str, contender: str, co
 def main(argv: Sequence[str] | None = None) -> None:
     options = _parse(argv)
     if not options.no_warmup:
-        warmup.warm_up(options)
+        warmup.warm_up(options, [options.size])
     if "kband" in options.contenders and not options.keep_kband_cache:
         shutil.rmtree(kband_cache(options), ignore_errors=True)
     file, results = ResultFile(options.output, options.size), {}

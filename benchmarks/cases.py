@@ -18,6 +18,9 @@ GROUPS = {
     "irregular": list(workloads.IRREGULAR),
 }
 GROUP_OF = {name: group for group, names in GROUPS.items() for name in names}
+VECTOR_STATE = ["selective_scan", "gated_unit", "stabilized_average", "independent_rnn"]
+MATRIX_STATE = [name for name in GROUPS["recurrence"] if name not in VECTOR_STATE]
+SELECTIONS = GROUPS | {"matrix_state": MATRIX_STATE, "vector_state": VECTOR_STATE}
 
 
 @dataclass(frozen=True)
@@ -40,14 +43,22 @@ class Case:
     fn: Callable[..., Any]
     inputs: tuple[torch.Tensor, ...]
 
+    @property
+    def is_loop(self) -> bool:
+        return GROUP_OF[self.name] == "recurrence"
+
+    @property
+    def is_long_loop(self) -> bool:
+        """Eager launches several kernels for every token, so each call of it counts."""
+        return self.is_loop and self.size.time > 1
+
 
 def expand_names(names: Iterable[str]) -> list[str]:
     """The workloads that these workload and group names stand for, each once."""
-    chosen = [name for given in names for name in GROUPS.get(given, [given])]
+    chosen = [name for given in names for name in SELECTIONS.get(given, [given])]
     if unknown := [name for name in chosen if name not in GROUP_OF]:
-        raise ValueError(
-            f"unknown workload: {', '.join(unknown)}\ngroups: {', '.join(GROUPS)}\nworkloads: {', '.join(GROUP_OF)}"
-        )
+        known = f"groups: {', '.join(SELECTIONS)}\nworkloads: {', '.join(GROUP_OF)}"
+        raise ValueError(f"unknown workload: {', '.join(unknown)}\n{known}")
     return list(dict.fromkeys(chosen))
 
 

@@ -32,7 +32,7 @@ def contenders_of(workload: str, kinds: Collection[str]) -> list[str]:
 
 
 def reason_to_skip(workload: str, contender: str, device: str, compile_loops: bool) -> str | None:
-    if contender in ("inductor", "kband") and GROUP_OF[workload] == "recurrence" and not compile_loops:
+    if contender == "inductor" and GROUP_OF[workload] == "recurrence" and not compile_loops:
         return "compiling an unrolled token loop takes many minutes; pass --compile-loops"
     if kind_of(contender) != "expert":
         return None
@@ -43,12 +43,19 @@ def reason_to_skip(workload: str, contender: str, device: str, compile_loops: bo
     return None
 
 
+def _for_kband(case: Case) -> Callable[..., Any]:
+    import torch_kband  # Here, because the import is part of the first call's time.
+
+    return torch_kband.op(case.fn) if case.is_loop else case.fn
+
+
 def enter(case: Case, contender: str) -> Entrant:
     """Does the set-up that is not timed. Compilation waits for the first call."""
     if contender == "eager":
         return Entrant(partial(case.fn, *case.inputs))
     if contender in ("inductor", "kband"):
-        return Entrant(partial(torch.compile(case.fn, backend=contender, dynamic=False), *case.inputs))
+        fn = _for_kband(case) if contender == "kband" else case.fn
+        return Entrant(partial(torch.compile(fn, backend=contender, dynamic=False), *case.inputs))
     if contender == "flex_attention":
         return Entrant(flex.BUILDERS[case.name](partial(torch.compile, dynamic=False, fullgraph=True), *case.inputs))
     return Entrant(fla_operators.FAMILIES[case.name].bind(contender, case.inputs), fla_operators.workload_layout)
@@ -56,8 +63,8 @@ def enter(case: Case, contender: str) -> Entrant:
 
 def explain_regions(case: Case) -> list[dict[str, Any]]:
     """Compiles with kband and calls once."""
-    import torch_kband  # Here, because the import is part of the first call's time.
+    import torch_kband
 
     fields = ("status", "lowering", "schedule", "reason", "line", "error", "cached", "trials", "seconds")
-    report = torch_kband.explain(case.fn, *case.inputs)
+    report = torch_kband.explain(_for_kband(case), *case.inputs)
     return [{name: getattr(region, name) for name in fields} for region in report.regions]

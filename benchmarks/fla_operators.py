@@ -41,16 +41,24 @@ class Family:
     operators: tuple[str, ...]
     arrange: Callable[..., list[Tensor]] = _time_major  # runs outside the timed call
     keywords: dict[str, Any] = field(default_factory=dict)
+    named: tuple[str, ...] = ()  # the last tensors, where the operators take them in different places
 
     def bind(self, operator: str, inputs: tuple[Tensor, ...]) -> Callable[[], Any]:
         function = getattr(importlib.import_module(f"fla.ops.{self.module}"), operator)
         arguments = self.arrange(*inputs)
-        return lambda: function(*arguments, **self.keywords)
+        count = len(arguments) - len(self.named)
+        positional, keywords = arguments[:count], dict(zip(self.named, arguments[count:])) | self.keywords
+        return lambda: function(*positional, **keywords)
 
 
 def workload_layout(result: Any) -> Tensor:
     output = result[0] if isinstance(result, tuple) else result
     return output.transpose(1, 2) if output.ndim == 4 else output
+
+
+def _both_forms(name: str) -> tuple[str, str]:
+    """The recurrences have no third: `fused_chunk_gla` and `fused_chunk_delta_rule` only raise."""
+    return f"chunk_{name}", f"fused_recurrent_{name}"
 
 
 _LINEAR = ("fused_chunk_linear_attn", "chunk_linear_attn")
@@ -65,11 +73,11 @@ FAMILIES = {
     "taylor": Family("based", ("parallel_based",), _time_major_views),
     "forgetting": Family("forgetting_attn", ("parallel_forgetting_attn",)),
     "stick_breaking": Family("stickbreaking_attn", ("parallel_stickbreaking_attn",)),
-    "gated_linear": Family("gla", ("chunk_gla",)),
-    "delta_rule": Family("delta_rule", ("chunk_delta_rule",)),
-    "gated_delta": Family("gated_delta_rule", ("chunk_gated_delta_rule",)),
-    "channel_gated_delta": Family("kda", ("chunk_kda",)),
-    "bonus_decay": Family("rwkv6", ("chunk_rwkv6",)),
-    "diagonal_plus_low_rank": Family("generalized_delta_rule", ("chunk_dplr_delta_rule",), _low_rank_factors),
-    "gated_unit": Family("hgrn", ("chunk_hgrn", "fused_recurrent_hgrn"), _drive_and_log_decay),
+    "gated_linear": Family("gla", _both_forms("gla")),
+    "delta_rule": Family("delta_rule", _both_forms("delta_rule")),
+    "gated_delta": Family("gated_delta_rule", _both_forms("gated_delta_rule"), named=("g", "beta")),
+    "channel_gated_delta": Family("kda", _both_forms("kda")),
+    "bonus_decay": Family("rwkv6", _both_forms("rwkv6")),
+    "diagonal_plus_low_rank": Family("generalized_delta_rule", _both_forms("dplr_delta_rule"), _low_rank_factors),
+    "gated_unit": Family("hgrn", _both_forms("hgrn"), _drive_and_log_decay),
 }

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.cases import GROUPS, Size, expand_names
+from benchmarks.cases import SELECTIONS, Size, expand_names
 
 BUILD = Path("build/benchmarks")
+AXES = ("batch", "heads", "time", "dim")
 
 
 def positive(text: str) -> int:
@@ -23,8 +24,8 @@ def make_parser(command: str, description: str | None, output: str | None) -> ar
     parser = argparse.ArgumentParser(
         f"python -m {command}", description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"workloads, or groups: {', '.join(GROUPS)}")
-    for axis in ("batch", "heads", "time", "dim"):
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"workloads, or groups: {', '.join(SELECTIONS)}")
+    for axis in AXES:
         parser.add_argument(f"--{axis}", type=positive, default=getattr(Size, axis), help="input size")
     parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default=Size.dtype, help="of the inputs")
     device = "cuda" if torch.cuda.is_available() else "cpu"

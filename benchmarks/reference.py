@@ -49,7 +49,7 @@ def relative_error(result: Any, truth: Any) -> float:
         if got.shape != wanted.shape:
             raise ValueError(f"the result has shape {tuple(got.shape)}, not {tuple(wanted.shape)}")
         if wanted.is_floating_point():
-            errors.append((got.double() - wanted).norm() / wanted.norm())
+            errors.append((got.double() - wanted).norm() / wanted.double().norm())
     return torch.stack(errors).max().item()
 
 

@@ -12,8 +12,15 @@ Cells = Mapping[str, Cell]
 
 # Above this error an expert computes another function. Right ones land near 0.003 in bfloat16.
 LARGEST_EXPERT_ERROR = 0.05
-# FLA widens its inputs to float32 here, which makes it too easy to beat.
-WEAK_EXPERTS = ("normalized_linear",)
+# For the first, FLA widens its inputs to float32 and is too easy to beat. For the second, it runs only the scan.
+UNEQUAL_EXPERTS = ("normalized_linear", "gated_unit")
+STANDINGS = {
+    "over_eager": "x eager call",
+    "over_inductor": "x inductor",
+    "over_expert": "x expert",
+    "floor_ms": "floor",
+    "times_floor": "x floor",
+}
 
 
 def time_of(cell: Cell, device: str) -> float | None:
@@ -34,10 +41,18 @@ def best_expert(cells: Cells, device: str) -> str | None:
 
 
 def standings(cells: Cells, device: str) -> dict[str, Any]:
-    """How many times faster kband is than Inductor and than the fastest right expert."""
+    """How many times faster kband is than eager, Inductor and the fastest right expert, and slower than its floor."""
     expert = best_expert(cells, device)
     inductor, fastest, kband = (time_of(cells.get(name or "", {}), device) for name in ("inductor", expert, "kband"))
-    return {"expert": expert, "over_inductor": ratio(inductor, kband), "over_expert": ratio(fastest, kband)}
+    floor = next((cell["floor_ms"] for cell in cells.values() if "floor_ms" in cell), None)
+    return {
+        "expert": expert,
+        "over_eager": ratio(*(median(cells.get(name, {}), "call_ms") for name in ("eager", "kband"))),
+        "over_inductor": ratio(inductor, kband),
+        "over_expert": ratio(fastest, kband),
+        "floor_ms": floor,
+        "times_floor": ratio(kband, floor),
+    }
 
 
 def geometric_means(results: Mapping[str, Cells], device: str) -> dict[str, dict[str, Any]]:
@@ -45,7 +60,7 @@ def geometric_means(results: Mapping[str, Cells], device: str) -> dict[str, dict
     means: dict[str, dict[str, Any]] = {}
     for group in dict.fromkeys(GROUP_OF[name] for name in results):
         rows = {name: standings(cells, device) for name, cells in results.items() if GROUP_OF[name] == group}
-        for key, left_out in (("over_inductor", ()), ("over_expert", WEAK_EXPERTS)):
+        for key, left_out in (("over_inductor", ()), ("over_expert", UNEQUAL_EXPERTS)):
             if ratios := [row[key] for name, row in rows.items() if row[key] and name not in left_out]:
                 summary = {"mean": geometric_mean(ratios), "lowest": min(ratios), "count": len(ratios), "of": len(rows)}
                 means.setdefault(group, {})[key] = summary
@@ -98,7 +113,7 @@ def details(workload: str, cells: Cells) -> str:
 def overview(results: Mapping[str, Cells], device: str) -> str:
     """A line for each workload, then the means, then the reason for each gap."""
     unit = "GPU ms" if device == "cuda" else "call ms"
-    rows: list[list[Any]] = [[unit, *KINDS, "x inductor", "x expert", "error", "first call s", "status"]]
+    rows: list[list[Any]] = [[unit, *KINDS, *STANDINGS.values(), "error", "first call s", "status"]]
     for workload, cells in results.items():
         standing, kband = standings(cells, device), cells.get("kband", {})
         any_expert = next((name for name in cells if kind_of(name) == "expert"), "")
@@ -106,7 +121,7 @@ def overview(results: Mapping[str, Cells], device: str) -> str:
         times = [_time_or_gap(cell, device) for cell in shown]
         if standing["expert"] is None and _is_wrong_expert(any_expert, cells.get(any_expert, {})):
             times[KINDS.index("expert")] = "wrong"
-        ratios = [standing["over_inductor"], standing["over_expert"]]
+        ratios = [standing[key] for key in STANDINGS]
         rows.append([workload, *times, *ratios, kband.get("error"), _first_call(kband), kband_status(kband)])
     means = [
         "{}: {mean:.3g}x {} as a geometric mean of {count} of {of} workloads, lowest {lowest:.3g}x".format(
@@ -120,5 +135,6 @@ def overview(results: Mapping[str, Cells], device: str) -> str:
 
 def _time_or_gap(cell: Cell, device: str) -> float | str | None:
     if "failure" not in cell:
-        return time_of(cell, device)
+        time = time_of(cell, device)
+        return f"{median(cell, 'call_ms'):.0f} (call)" if time is None and "call_ms" in cell else time
     return next((word for word in ("skipped", "out of memory") if cell["failure"].startswith(word)), "failed")

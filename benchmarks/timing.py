@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ Sampler = Callable[[], list[float]]
 MOST_ROUNDS, FEWEST_ROUNDS = 40, 3
 SECONDS_PER_CONTENDER = 0.4
 FLUSH_BYTES = 256 << 20  # several times any card's L2
+COPIED_BYTES = {"cuda": 1 << 30, "cpu": 16 << 20}
 
 
 def synchronize() -> None:
@@ -39,6 +40,18 @@ def peak_bytes(call: Call) -> int:
     before = torch.cuda.memory_allocated()
     call()
     return torch.cuda.max_memory_allocated() - before
+
+
+def measure_once(call: Call, cell: Cell, device: str) -> Any:
+    """The result of a call that is too slow to repeat. Its time and peak memory go to the cell."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+    result, seconds = timed(call)
+    cell["call_ms"] = summarize([seconds * 1e3])
+    if device == "cuda":
+        cell["peak_mib"] = (torch.cuda.max_memory_allocated() - before) / 2**20
+    return result
 
 
 def summarize(samples: list[float]) -> dict[str, float]:
@@ -98,6 +111,17 @@ def measure_gpu_times(calls: Mapping[str, Call], cells: Mapping[str, Cell]) -> N
             except RuntimeError:
                 samplers[name], cells[name]["gpu_method"] = _kernel_sum_sampler(call), "sum of kernels"
     take_turns(samplers, cells, "gpu_ms")
+
+
+@cache
+def copy_bandwidth(device: str) -> float:
+    """Bytes read and written in a millisecond, by the faster of the driver's copy and a kernel's."""
+    source = torch.ones(COPIED_BYTES[device] // 4, device=device)
+    target, times = torch.empty_like(source), []
+    for copy in (partial(target.copy_, source), partial(torch.neg, source, out=target)):
+        sampler = _replay_sampler(copy) if device == "cuda" else whole_call_sampler(copy, device)
+        times.append(summarize([sample for _ in range(15) for sample in sampler()])["median"])
+    return 2 * source.nbytes / min(times)
 
 
 @cache

@@ -2,15 +2,17 @@
 
 import json
 import os
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
 import torch
 
 from benchmarks import __main__ as side_by_side
-from benchmarks import scaling, startup, workloads
+from benchmarks import decode, scaling, startup, warmup, workloads
 from benchmarks.cases import Size, expand_names
 from benchmarks.first_call import TIMED_OUT, FirstCall
+from benchmarks.timing import copy_bandwidth
 
 
 @pytest.fixture
@@ -38,6 +40,7 @@ def test_groups_expand_in_order_without_repeats():
         (side_by_side, "--time=0", "not a positive whole number"),
         (scaling, "taylor", "no scaling benchmark for taylor"),
         (startup, "tailor", "unknown workload: tailor"),
+        (decode, "taylor", "no decoding step for taylor"),
     ],
 )
 def test_bad_arguments_get_a_clear_error(run, capsys, command, argument, message):
@@ -47,15 +50,76 @@ def test_bad_arguments_get_a_clear_error(run, capsys, command, argument, message
 
 
 def test_results_and_skips_reach_the_json_and_the_table(run, capsys):
-    results = run(side_by_side, "gated_delta")
+    results = run(side_by_side, "gated_delta", "--contenders=eager,inductor,expert")
     cells = results["workloads"]["gated_delta"]["contenders"]
     assert (results["card"], results["size"]["time"]) == ("CPU", 16)
     assert results["versions"]["torch"] in torch.__version__
     assert 0 < cells["eager"]["call_ms"]["low"] <= cells["eager"]["call_ms"]["median"]
-    assert cells["eager"]["error"] < 1e-5
     assert "gpu_ms" not in cells["eager"]
     assert cells["chunk_gated_delta_rule"] == {"failure": "skipped: needs a GPU"}
     assert "gated_delta, inductor: skipped: compiling an unrolled token loop" in capsys.readouterr().out
+
+
+def test_eager_runs_a_long_loop_once(run, monkeypatch):
+    lengths, plain = [], workloads.ALL["gated_unit"]
+
+    def counted(x, step):
+        lengths.append(x.shape[1])
+        return plain(x, step)
+
+    monkeypatch.setitem(workloads.ALL, "gated_unit", counted)
+    row = run(side_by_side, "gated_unit", "--contenders=eager")["workloads"]["gated_unit"]
+    assert lengths.count(16) == 1
+    assert row["floor_ms"] == pytest.approx(3 * 16 * 32 * 4 / copy_bandwidth("cpu"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("contenders", "reference"), [("eager,kband", "eager"), ("kband", None)])
+@pytest.mark.usefixtures("interpreted")
+def test_kband_gets_a_loop_as_an_op(run, contenders, reference):
+    results = run(side_by_side, "independent_rnn", f"--contenders={contenders}", "--no-cold-start")
+    row = results["workloads"]["independent_rnn"]
+    cell = row["contenders"]["kband"]
+    assert [(region["status"], region["lowering"]) for region in cell["regions"]] == [("replaced", "stepped")]
+    assert cell["error"] < 1e-5
+    assert cell.get("error_against") == reference
+    assert row["times_floor"] > 0
+
+
+@pytest.mark.slow
+def test_a_decoding_step_runs_on_both_backends(run, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
+    row = run(decode, "gated_unit")["workloads"]["gated_unit"]
+    assert [cell["error"] < 1e-5 for cell in row["contenders"].values()] == [True, True]
+    assert row["over_inductor"]["call_ms"] > 0
+
+
+def test_one_warm_up_takes_several_sizes_and_remembers_each(tmp_path, monkeypatch):
+    started = []
+
+    class Process:
+        def finished(self):
+            return True
+
+        def start(self, workload, size, contender):
+            started.append((size.batch, size.time, size.dim))
+
+        def result(self, seconds):
+            return {"seconds": 1.0}
+
+    monkeypatch.setattr(warmup, "FirstCall", lambda **environment: nullcontext(Process()))
+    common = ["taylor", "--device=cpu", "--jobs=4", f"--cache-dir={tmp_path}"]
+    with mock.patch.dict(os.environ):
+        warmup.main([*common, "--also=dim=128", "--also=batch=1,time=8", "--also=dim=64"])
+        warmup.main([*common, "--dim=128"])
+    assert started == [(4, 4096, 64), (4, 4096, 128), (1, 8, 64)]
+
+
+@pytest.mark.parametrize(("size", "message"), [("width=3", "unknown axis: width"), ("dim", "not a positive whole")])
+def test_a_bad_further_size_gets_a_clear_error(capsys, size, message):
+    with pytest.raises(SystemExit, match="2"):
+        warmup.main([f"--also={size}"])
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

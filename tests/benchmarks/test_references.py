@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from benchmarks import flex, scaling, workloads
-from benchmarks.cases import Size, build_case
+from benchmarks import decode, flex, scaling, workloads
+from benchmarks.cases import VECTOR_STATE, Size, build_case
 from benchmarks.reference import float64_result, float64_rows, relative_error
 
 TINY = Size(batch=2, heads=8, time=24, dim=8, dtype="float32", device="cpu")
@@ -33,6 +33,16 @@ def test_flex_attention_computes_the_workload(name):
     case = build_case(name, TINY)
     call = flex.BUILDERS[name](lambda fn: fn, *case.inputs)
     assert relative_error(call(), float64_result(case)) < 1e-5
+
+
+@pytest.mark.parametrize("name", decode.STEPS)
+def test_decoding_token_by_token_computes_the_workload(name):
+    case, state = build_case(name, TINY), torch.zeros_like(decode.build_step(name, TINY).inputs[0])
+    axis, outputs = 1 if name in VECTOR_STATE else 2, []
+    for t in range(TINY.time):
+        output, state = decode.STEPS[name](state, *(x.narrow(axis, t, 1) if x.ndim > 2 else x for x in case.inputs))
+        outputs.append(output)
+    assert relative_error(torch.cat(outputs, axis), float64_result(case)) < 1e-5
 
 
 def test_a_nan_in_any_output_shows_in_the_error():

@@ -20,7 +20,8 @@ def region(**changes):
 @pytest.mark.parametrize("error", [0.9, math.nan])
 def test_the_expert_is_the_fastest_that_is_right(error):
     cells = {"kband": cell(1.0), "inductor": cell(8.0), "wrong": cell(0.1, error), "fast": cell(2.0), "slow": cell(3.0)}
-    assert table.standings(cells, "cuda") == {"expert": "fast", "over_inductor": 8.0, "over_expert": 2.0}
+    standing = table.standings(cells, "cuda")
+    assert (standing["expert"], standing["over_inductor"], standing["over_expert"]) == ("fast", 8.0, 2.0)
     assert "does not count as the expert" in table.overview({"taylor": cells}, "cuda")
 
 
@@ -34,6 +35,18 @@ def test_means_say_how_many_workloads_they_cover():
     assert "attention: 8x over inductor as a geometric mean of 2 of 3 workloads, lowest 4x" in text
     assert "attention: 2x over expert as a geometric mean of 1 of 3 workloads" in text
     assert "sigmoid, kband: out of memory" in text
+
+
+def test_loops_are_set_against_eager_calls_their_floor_and_equal_experts():
+    kband, eager = cell(0.2) | {"call_ms": {"median": 0.25}, "floor_ms": 0.1}, {"call_ms": {"median": 500.0}}
+    results = {
+        "gated_unit": {"kband": kband, "eager": eager, "chunk_hgrn": cell(1.0)},
+        "delta_rule": {"kband": cell(0.2), "chunk_delta_rule": cell(0.3), "fused_recurrent_delta_rule": cell(2.0)},
+    }
+    standing, text = table.standings(results["gated_unit"], "cuda"), table.overview(results, "cuda")
+    assert (standing["over_eager"], standing["times_floor"]) == (2000, 2)
+    assert "500 (call)" in text
+    assert "recurrence: 1.5x over expert as a geometric mean of 1 of 2 workloads" in text
 
 
 def test_a_kept_region_shows_with_its_reason():
