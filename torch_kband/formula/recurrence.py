@@ -1,5 +1,6 @@
 """A recurrence: values that are carried from step to step, and what is stored at each step and after the last."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch_kband.formula import rewrite
@@ -34,6 +35,15 @@ class Recurrence:
 
     def reads_state(self, expr: Expr) -> bool:
         return any(map(self.carry_of, expr.loads()))
+
+    def carries_behind(self, exprs: Iterable[Expr]) -> set[Carry]:
+        """Those that the expressions read, and those that their updates read in turn."""
+        found, pending = set[Carry](), list(exprs)
+        while pending:
+            for carry in set(filter(None, map(self.carry_of, pending.pop().loads()))) - found:
+                found.add(carry)
+                pending.append(carry.update)
+        return found
 
     def inlined(self, expr: Expr) -> Expr:
         """With the updates written out, so that it reads the carries before the step only."""

@@ -104,9 +104,5 @@ def _made_from_carries(loop: Loop) -> set[Ref]:
 
 
 def _without_unread(form: Recurrence) -> Recurrence:
-    read, pending = set[Carry](), [output.value for output in (*form.outputs, *form.finals)]
-    while pending:
-        for carry in set(filter(None, map(form.carry_of, pending.pop().loads()))) - read:
-            read.add(carry)
-            pending.append(carry.update)
+    read = form.carries_behind(output.value for output in (*form.outputs, *form.finals))
     return Recurrence(form.time, tuple(x for x in form.carries if x in read), form.outputs, form.finals)
