@@ -1,5 +1,6 @@
 """Comparisons that the compiler's tests share. They do not use the gate, so that one cannot hide the other's fault."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -53,6 +54,12 @@ def assert_kernels_match(function, inputs, schedules=None, expected=None):
     assert results
     for result in results:
         assert_matches(result, expected, trace_region(function, inputs).precision)
+
+
+def followed_by_nan(tensor):
+    """A contiguous copy. Booleans are followed by True."""
+    memory = torch.full((tensor.numel() + 4096,), math.nan, device=tensor.device).to(tensor.dtype)
+    return memory[: tensor.numel()].view(tensor.shape).copy_(tensor)
 
 
 def compiled(function, **kwargs):

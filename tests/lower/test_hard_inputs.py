@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from benchmarks import workloads
 from benchmarks.workloads import attention
 from tests import formulas
-from tests.checks import assert_kernels_match, assert_matches, kernel_results, truth_of
+from tests.checks import assert_kernels_match, assert_matches, followed_by_nan, kernel_results, truth_of
 from torch_kband.lift.sampling import sample_rows
 from torch_kband.region.trace import trace_region
 
@@ -20,11 +20,6 @@ GATED = [attention.scalar_gated, attention.forgetting, attention.matrix_lstm]
 
 def draw(function, device, batch=1, heads=2, time=65, dim=16, dtype=torch.float32):
     return list(workloads.make_inputs(function, batch, heads, time, dim, dtype, device))
-
-
-def followed_by_nan(tensor):
-    memory = torch.full((tensor.numel() + 4096,), math.nan, dtype=tensor.dtype, device=tensor.device)
-    return memory[: tensor.numel()].view(tensor.shape).copy_(tensor)
 
 
 @pytest.mark.parametrize("function", BOTH_LOWERINGS)
