@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.recurrence import Recurrence
 from torch_kband.kernel.plan import Kernel
+from torch_kband.lower.matrix.lowering import Chunked
 from torch_kband.lower.precision import Arithmetic
 from torch_kband.lower.schedule import Schedule, Work
 from torch_kband.lower.writer import KernelDraft
@@ -23,7 +24,7 @@ class Lowering(Protocol):
 
 
 # The most promising first, and the most general last.
-LOWERINGS: dict[str, Callable[[Recurrence, Arithmetic], Lowering]] = {}
+LOWERINGS: dict[str, Callable[[Recurrence, Arithmetic], Lowering]] = {"chunked": Chunked}
 _STARTS_OF_A_RUNNER_UP = 3
 
 

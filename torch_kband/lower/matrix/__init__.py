@@ -1,0 +1,1 @@
+"""The chunked lowering of recurrences whose state is a matrix: S <- diag(decay) S + sum of key (value + read S)."""

@@ -1,0 +1,83 @@
+"""The part of a chunk's work that reads the states: the outputs, and the states after it."""
+
+from collections.abc import Mapping
+
+from torch_kband.formula.nodes import IDENTITY, Expr
+from torch_kband.lower.frame import State
+from torch_kband.lower.matrix.chunk import Chunk
+from torch_kband.lower.matrix.form import MatrixState
+from torch_kband.lower.matrix.preparation import Prepared
+from torch_kband.tile.builder import named
+from torch_kband.tile.program import Value
+
+
+def state_name(number: int) -> str:
+    return f"state{number or ''}"
+
+
+class Advance:
+    """Without `values`, nothing is written but what is read, which shows what the chunk does to any state."""
+
+    def __init__(self, chunk: Chunk, prepared: Prepared, states: State, values: bool = True) -> None:
+        self.chunk, self.tiles, self._prepared, self._values = chunk, chunk.tiles, prepared, values
+        numbered = enumerate(chunk.form.states)
+        self._states = {n: (state, states[state_name(n)]) for n, state in numbered if state_name(n) in states}
+        self._written = {number: self._writes(number, *pair) for number, pair in self._states.items()}
+
+    def _tile(self, *key: str | int) -> Value:
+        part = self._prepared[key]
+        return self.chunk.keyed(part) if isinstance(part, Expr) else part
+
+    def factor(self, *key: str | int) -> Value | None:
+        part = self._prepared.get(key)
+        return self.chunk.frame(part) if isinstance(part, Expr) else part
+
+    def _writes(self, number: int, state: MatrixState, held: Value) -> Mapping[int, Value]:
+        chunk, form = self.chunk, self.chunk.form
+        along = [form.value] if form.value and form.value in state.load.free else []
+        values = {
+            position: chunk.frame.padded(write.value, form.time, 0.0, also=along)
+            for position, write in enumerate(state.writes)
+            if write.value and self._values
+        }
+        written = dict(values)
+        for position in (position for position, write in enumerate(state.writes) if write.read):
+            total = None
+            for source, value in values.items():
+                total = self._weighted(self._tile("mix", number, position, source), value, total)
+            solved = chunk.product(self._tile("solved", number, position), held, chunk.keys, total)
+            written[position] = named(solved, "written")
+        return written
+
+    def _weighted(self, weights: Value, rows: Value, onto: Value | None) -> Value:
+        rows = self.chunk.operand(rows) if len(rows.axes) > 1 else rows
+        return self.chunk.product(weights, self.chunk.as_columns(rows), self.chunk.columns, onto)
+
+    def states(self) -> State:
+        chunk, following = self.chunk, {}
+        for number, (_, held) in self._states.items():
+            total = chunk.times(held, self.factor("fade", number))
+            for position, rows in self._written[number].items():
+                rows = chunk.times(rows, self.factor("tail", number, position))
+                total = chunk.product(self._tile("key", number, position), rows, chunk.rows, total)
+            following[state_name(number)] = total
+        return following
+
+    def store_outputs(self) -> None:
+        chunk, form = self.chunk, self.chunk.form
+        known: dict[Expr, Value] = {name: self._tile("row", n) for n, (name, _) in enumerate(form.row_values)}
+        for number, (state, held) in self._states.items():
+            for position, (name, _) in enumerate(state.reads):
+                total = chunk.product(self._tile("query", number, position), held, chunk.keys)
+                total = chunk.times(total, self.factor("lead", number, position))
+                for write, rows in self._written[number].items():
+                    total = self._weighted(self._tile("scores", number, position, write), rows, total)
+                known[name] = named(total, name.name)
+        frame = chunk.frame.knowing(known)
+        for name, op, body in form.across:
+            assert form.value is not None
+            terms, axis = frame.padded(body, form.value, IDENTITY[op]), frame.axis(form.value)
+            total = self.tiles.reduce("sum", terms, axis) if op == "sum" else frame.largest(terms, axis)
+            frame = frame.knowing({name: named(total, name.name)})
+        for output in form.outputs:
+            frame.store(output)

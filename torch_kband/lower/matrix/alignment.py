@@ -1,0 +1,77 @@
+"""Writing all of a recurrence's carries and outputs over the same indices."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from torch_kband.formula import integers, rewrite
+from torch_kband.formula.errors import Unsupported
+from torch_kband.formula.nodes import Const, Expr, Index, Load, Op, Output
+from torch_kband.formula.outputs import substituted
+from torch_kband.formula.recurrence import Carry, Recurrence
+
+
+def own_indices(carry: Carry) -> list[Index]:
+    return [index for index in carry.before.indices if isinstance(index, Index)]
+
+
+def aligned(form: Recurrence, main: Carry, names: dict[Index, Index]) -> Recurrence:
+    """`names` renames the main carry's indices. The other carries and the outputs follow, by what they read."""
+    uses = {name: _uses(index, [main.update]) for index, name in names.items()}
+    carries = tuple(_renamed(x, names if x is main else _matching(x, uses)) for x in form.carries)
+    form = replace(form, carries=carries)
+    outputs, finals = (tuple(_following(form, x) for x in group) for group in (form.outputs, form.finals))
+    return replace(form, outputs=outputs, finals=finals)
+
+
+def _uses(index: Index, exprs: Iterable[Expr]) -> set[tuple[str, int]]:
+    loads = (load for expr in exprs for load in expr.loads())
+    return {(load.tensor.name, dim) for load in loads for dim, at in enumerate(load.indices) if index in at.free}
+
+
+def _matching(carry: Carry, uses: dict[Index, set[tuple[str, int]]]) -> dict[Index, Index]:
+    names: dict[Index, Index] = {}
+    for index in own_indices(carry):
+        own = _uses(index, [carry.update])
+        shared = {x: len(own & its) for x, its in uses.items() if x.extent == index.extent and x not in names.values()}
+        if not any(shared.values()):
+            raise Unsupported("its carried values have unrelated axes")
+        names[index] = max(shared, key=lambda name: shared[name])
+    return names
+
+
+def _renamed(carry: Carry, names: dict[Index, Index]) -> Carry:
+    before = rewrite.substitute(carry.before, names)
+    assert isinstance(before, Load)
+    return Carry(before, carry.after, rewrite.substitute(carry.initial, names), rewrite.substitute(carry.update, names))
+
+
+def _following(form: Recurrence, output: Output) -> Output:
+    """The output at the positions that make its loads of the state plain."""
+    taken = {form.time, *(index for carry in form.carries for index in own_indices(carry))}
+    while values := next(filter(None, _solutions(form, output, taken)), None):
+        [output] = substituted((output,), values)
+    return output
+
+
+def _solutions(form: Recurrence, output: Output, taken: set[Index]) -> Iterable[dict[Index, Expr] | None]:
+    for load in output.value.loads():
+        if carry := form.carry_of(load):
+            for own, position in zip(carry.before.indices, load.indices):
+                loose = position.free and position.free <= output.target.free - taken
+                if loose and isinstance(own, Index) and own not in output.target.free:
+                    yield _solved(position, own)
+
+
+def _solved(position: Expr, own: Index) -> dict[Index, Expr] | None:
+    """Values of the position's indices for which it is `own`, if they then cover their ranges exactly."""
+    match position:
+        case Op("floordiv", (Index(name, extent) as index, Const(group))) if extent == own.extent * group:
+            return {index: integers.affine([(own, group), (Index(f"{name}g", group), 1)])}
+    coefficients, offset = integers.linear_parts(position)
+    values, span, rest = dict[Index, Expr](), 1, integers.shifted(own, 0)
+    for part, factor in sorted(coefficients.items(), key=lambda term: term[1]):
+        if not isinstance(part, Index) or factor != span:
+            return None
+        values[part], rest = integers.mod(rest, part.extent), integers.floordiv(rest, part.extent)
+        span *= part.extent
+    return values if offset == 0 and span == own.extent else None

@@ -1,0 +1,225 @@
+"""The Triton functions of one chunked kernel, in the order they run.
+
+prepare (hoist)       for every chunk at once, the work that does not read the state
+summarise, transit    (split) for every segment of time at once, what it adds to a state and what it does to one
+walk                  one chunk after another
+finish (sink)         for every chunk at once, the outputs from the states that the walk left
+
+A function that takes short cuts is followed by a careful twin, whose programs end at once unless a short cut failed.
+"""
+
+from collections.abc import Callable, Mapping
+
+from torch_kband.formula.nodes import Expr, Index
+from torch_kband.lower.frame import CHANNEL, ROW, Frame, Place, State, fixed_width
+from torch_kband.lower.matrix.advance import Advance, state_name
+from torch_kband.lower.matrix.chunk import MIDDLE, Chunk, Products, key_axis, with_keys
+from torch_kband.lower.matrix.form import MatrixForm
+from torch_kband.lower.matrix.preparation import Prepared, prepare
+from torch_kband.lower.matrix.shelf import Grid, Shelf
+from torch_kband.lower.precision import Operands
+from torch_kband.lower.schedule import Schedule
+from torch_kband.lower.writer import KernelDraft, Writer, cdiv, tile_size
+from torch_kband.tile.builder import named
+from torch_kband.tile.program import Axis, Value
+
+Numbers = Mapping[Index, Value]
+Visit = Callable[[Chunk, Prepared, Numbers, State], State]
+
+_CHUNKS_A_CAREFUL_PROGRAM = 8  # starting a program for each would cost more than the rare extra work
+_FINISHED_VALUES = 128
+_CAREFULLY = "Again, without short cuts, where one failed."
+
+
+class Functions:
+    def __init__(self, draft: KernelDraft, form: MatrixForm, schedule: Schedule, operands: Operands) -> None:
+        self.draft, self.form, self.schedule, self.operands = draft, form, schedule, operands
+        self.batch: Grid = [(index, 1) for index in reversed(form.batch)]
+        self.chunks: Grid = [(form.time, schedule.rows), *self.batch]
+        self.segment, self.earlier = Index("segment", schedule.segments), Index("earlier", schedule.segments - 1)
+        self.prepared = Shelf[tuple[str | int, ...]]("chunk", self.chunks)
+        self.starts = Shelf[str]("start", self.chunks, form.value)
+        self.added = Shelf[str]("added", [(self.earlier, 1), *self.batch], form.value)
+        self.moved = Shelf[str]("moved", [(self.earlier, 1), *self.batch])
+        self.middle = Axis(MIDDLE, "m", key_axis(form).size)
+
+    def write(self) -> None:
+        if self.schedule.hoist:
+            self._prepare()
+        if self.schedule.segments > 1:
+            comment = "What each segment of time adds to the state."
+            self._walking("summarise", comment, self._with_values(self.earlier), self._summarise)
+            if any(state.is_coupled for state in self.form.states):
+                comment = "What each segment of time does to the state that it is given, beside fading it."
+                self._walking("transit", comment, [(self.earlier, 1), *self.batch], self._transit)
+        comment = "One chunk of time after another. The state holds all earlier steps."
+        self._walking("walk", comment, self._with_values(self.segment), self._walk)
+        if self.schedule.sink:
+            self._finish()
+
+    def _with_values(self, segment: Index) -> Grid:
+        values = [(self.form.value, self.schedule.values)] if self.form.value else []
+        return [*values, *([(segment, 1)] if self.schedule.segments > 1 else []), *self.batch]
+
+    def _open(self, grid: Grid) -> tuple[Frame, dict[Index, Value]]:
+        writer, form = Writer(self.draft), self.form
+        numbers = writer.spread(grid)
+        places = {index: Place(numbers[index]) for index in form.batch}
+        if form.value in numbers and form.value:
+            axis = Axis(ROW - 1 if self.schedule.transposed else CHANNEL, "e", dict(grid)[form.value])
+            start = writer.tiles("mul", numbers[form.value], axis.size) if axis.size < form.value.extent else None
+            places[form.value] = fixed_width(writer, form.value, axis, start)
+        return with_keys(Frame(writer, places), form), numbers
+
+    def _chunk(self, frame: Frame, number: Value, careful: bool = False) -> Chunk:
+        start = named(frame.tiles("mul", number, self.schedule.rows), "t0")
+        return Chunk(frame, self.form, self.schedule, self.operands, start, careful)
+
+    def _prepare(self) -> None:
+        time, warps = self.form.time, self.schedule.side_warps
+        frame, numbers = self._open(self.chunks)
+        chunk, doubts = self._chunk(frame, numbers[time]), Shelf[str]("chunk", self.chunks)
+        self.prepared.store(frame, numbers, prepare(chunk))
+        if chunk.doubt:
+            doubts.store(frame, numbers, {"doubt": chunk.doubt})
+        frame.writer.finish("prepare", "For every chunk at once, the work that does not read the state.", warps, 1)
+        if not chunk.doubt:
+            return
+        group = Axis(ROW - 2, "chunks", _CHUNKS_A_CAREFUL_PROGRAM)
+        frame, numbers = self._open([(time, self.schedule.rows * group.size), *self.batch])
+        tiles, count = frame.tiles, frame.writer.blocks(time, self.schedule.rows)
+        first = named(tiles("mul", numbers[time], group.size), "first")
+        own = tiles("minimum", tiles("add", first, tiles.lanes(group)), tiles("sub", count, 1))
+        tiles.exit_if(tiles("eq", tiles.reduce("max", doubts.tiles(frame, {**numbers, time: own})["doubt"], group), 0))
+
+        def again(number: Value, nothing: State) -> State:
+            self.prepared.store(frame, {**numbers, time: number}, prepare(self._chunk(frame, number, careful=True)))
+            return nothing
+
+        tiles.loop("chunk", (first, tiles("minimum", tiles("add", first, group.size), count), 1), {}, again, group.size)
+        frame.writer.finish("prepare_carefully", _CAREFULLY, self._careful_warps(), 1)
+
+    def _careful_warps(self) -> int:
+        """It holds several float32 tiles at once."""
+        return 8 if self.schedule.rows * key_axis(self.form).size >= 64 * 64 else 4
+
+    def _walking(self, name: str, comment: str, grid: Grid, body: Callable[[Frame, Numbers, bool], State]) -> None:
+        schedule, doubts = self.schedule, Shelf[str](name, grid)
+        frame, numbers = self._open(grid)
+        if doubt := body(frame, numbers, False).get("doubt"):
+            doubts.store(frame, numbers, {"doubt": doubt})
+        frame.writer.finish(name, comment, schedule.warps, schedule.stages, schedule.max_registers)
+        if doubt:
+            frame, numbers = self._open(grid)
+            frame.tiles.exit_if(frame.tiles("eq", doubts.tiles(frame, numbers)["doubt"], 0))
+            body(frame, numbers, True)
+            frame.writer.finish(f"{name}_carefully", _CAREFULLY, self._careful_warps(), 1)
+
+    def _over_segment(self, frame: Frame, numbers: Numbers, careful: bool, state: State, visit: Visit) -> State:
+        """The state after the program's chunks, with "doubt" in it if they took short cuts."""
+        tiles, schedule, time = frame.tiles, self.schedule, self.form.time
+        first, stop = tiles.value(0), frame.writer.blocks(time, schedule.rows)
+        if segment := numbers.get(self.segment) or numbers.get(self.earlier):
+            span = tiles("floordiv", tiles("add", stop, schedule.segments - 1), schedule.segments)
+            first = named(tiles("mul", segment, span), "first")
+            stop = named(tiles("minimum", tiles("add", first, span), stop), "stop")
+        doubted = []
+
+        def step(number: Value, state: State) -> State:
+            chunk, here = self._chunk(frame, number, careful), {**numbers, time: number}
+            following = visit(chunk, self.prepared.load(frame, here) if schedule.hoist else prepare(chunk), here, state)
+            if chunk.doubt:
+                doubted.append(number)
+                following["doubt"] = tiles("or", state["doubt"], chunk.doubt)
+            return following
+
+        trips = cdiv(time.extent, schedule.rows * schedule.segments)
+        final = tiles.loop("chunk", (first, stop, 1), {**state, "doubt": tiles.value(0)}, step, trips)
+        return {name: value for name, value in final.items() if doubted or name != "doubt"}
+
+    def _fades(self, frame: Frame) -> State:
+        ones = frame.tiles.broadcast(1.0, (key_axis(self.form),))
+        return {f"fade{number}": ones for number in range(len(self.form.states))}
+
+    def _faded(self, advance: Advance, state: State) -> State:
+        numbers = range(len(self.form.states))
+        fades = {f"fade{n}": advance.chunk.times(state[f"fade{n}"], advance.factor("fade", n)) for n in numbers}
+        return advance.states() | fades
+
+    def _summarise(self, frame: Frame, numbers: Numbers, careful: bool) -> State:
+        def visit(chunk: Chunk, prepared: Prepared, _: Numbers, state: State) -> State:
+            return self._faded(Advance(chunk, prepared, state), state)
+
+        states = enumerate(self.form.states)
+        empty = {state_name(n): frame.tiles.broadcast(0.0, frame.axes(state.load.free)) for n, state in states}
+        final = self._over_segment(frame, numbers, careful, empty | self._fades(frame), visit)
+        self.added.store(frame, numbers, {name: value for name, value in final.items() if name != "doubt"})
+        return final
+
+    def _transit(self, frame: Frame, numbers: Numbers, careful: bool) -> State:
+        """The fade stays apart in float32: rounded along with the rest, it would wear down a lasting state."""
+
+        def visit(chunk: Chunk, prepared: Prepared, _: Numbers, state: State) -> State:
+            return self._faded(Advance(chunk, prepared, state, values=False), state)
+
+        tiles = frame.tiles
+        identity = tiles("where", tiles("eq", tiles.lanes(key_axis(self.form)), tiles.lanes(self.middle)), 1.0, 0.0)
+        coupled = {state_name(n): n for n, state in enumerate(self.form.states) if state.is_coupled}
+        final = self._over_segment(
+            frame, numbers, careful, dict.fromkeys(coupled, identity) | self._fades(frame), visit
+        )
+        moves = {
+            name: tiles("sub", final[name], tiles("mul", identity, final[f"fade{n}"])) for name, n in coupled.items()
+        }
+        self.moved.store(frame, numbers, {name: Products(frame, self.operands).operand(x) for name, x in moves.items()})
+        return final
+
+    def _initial(self, frame: Frame, numbers: Numbers) -> State:
+        form, products = self.form, Products(frame, self.operands)
+        states = enumerate(form.states)
+        initial = {state_name(n): frame.padded(x.initial, form.key, 0.0, also=x.load.free) for n, x in states}
+        if self.segment not in numbers:
+            return initial
+
+        def step(segment: Value, state: State) -> State:
+            here, following = {**numbers, self.earlier: segment}, {}
+            added, moved = self.added.tiles(frame, here), self.moved.tiles(frame, here)
+            for number, (name, held) in enumerate(state.items()):
+                total = frame.tiles("add", products.times(held, added[f"fade{number}"]), added[name])
+                if name in moved:
+                    held = products.renamed(held, {key_axis(form): self.middle})
+                    total = products.product(moved[name], held, self.middle, total)
+                following[name] = total
+            return following
+
+        return frame.tiles.loop("earlier", (0, numbers[self.segment], 1), initial, step, self.earlier.extent / 2)
+
+    def _walk(self, frame: Frame, numbers: Numbers, careful: bool) -> State:
+        names, tiles = [state_name(number) for number in range(len(self.form.states))], frame.tiles
+
+        def visit(chunk: Chunk, prepared: Prepared, here: Numbers, state: State) -> State:
+            advance = Advance(chunk, prepared, state)
+            following = advance.states()
+            if self.schedule.sink:
+                kept = {x: chunk.operand(state[x]) if len(state[x].axes) > 1 else state[x] for x in names}
+                self.starts.store(frame, here, kept)
+            else:
+                advance.store_outputs()
+            return following
+
+        final = self._over_segment(frame, numbers, careful, self._initial(frame, numbers), visit)
+        held: dict[Expr, Value] = {state.load: final[name] for name, state in zip(names, self.form.states)}
+        is_last = tiles("eq", numbers[self.segment], self.segment.extent - 1) if self.segment in numbers else None
+        for output in self.form.finals:
+            frame.knowing(held).store(output, is_last)
+        return final
+
+    def _finish(self) -> None:
+        form, schedule = self.form, self.schedule
+        size = max(min(tile_size(form.value.extent), _FINISHED_VALUES), schedule.values) if form.value else 1
+        frame, numbers = self._open([*([(form.value, size)] if form.value else []), *self.chunks])
+        chunk = self._chunk(frame, numbers[form.time])
+        Advance(chunk, self.prepared.load(frame, numbers), self.starts.tiles(frame, numbers)).store_outputs()
+        frame.writer.finish(
+            "finish", "For every chunk at once, the outputs from its first state.", schedule.side_warps, 1
+        )

@@ -1,0 +1,120 @@
+"""The chunked lowering's first guesses and choices."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+from torch_kband.formula.build import ONE
+from torch_kband.formula.errors import Unsupported
+from torch_kband.formula.nodes import Op
+from torch_kband.formula.recurrence import Recurrence
+from torch_kband.lower.matrix.decay import logarithm
+from torch_kband.lower.matrix.form import MatrixForm, recognise
+from torch_kband.lower.matrix.functions import Functions
+from torch_kband.lower.matrix.side import Parts, ways_to_part
+from torch_kband.lower.precision import Arithmetic, Operands
+from torch_kband.lower.schedule import Schedule
+from torch_kband.lower.writer import KernelDraft, cdiv, tile_size
+
+_HOISTED = Schedule("chunked", rows=64, values=64, warps=4, stages=3, hoist=True)
+_STARTS = (
+    replace(_HOISTED, transposed=True),
+    replace(_HOISTED, values=32),
+    replace(_HOISTED, transposed=True, side_warps=8, stages=4, scan_by_dot=True),
+    replace(_HOISTED, values=32, stages=4, scan_by_dot=True),
+    replace(_HOISTED, stages=2),
+    replace(_HOISTED, values=32, sink=True),
+    replace(_HOISTED, values=32, hoist=False, stages=2),
+    replace(_HOISTED, rows=32, values=32, side_warps=2),
+)
+_PROGRAMS = 128  # about what a large GPU runs at once
+_LEAST_CHUNKS = 4  # in a segment
+_SHARED_BYTES = 200 * 1024
+_MAX_VALUES = 256
+
+
+def _recognised(form: Recurrence) -> tuple[MatrixForm, Parts]:
+    refusals = []
+    for parts in ways_to_part(form):
+        try:
+            return recognise(parts.main), parts
+        except Unsupported as error:
+            refusals.append(error)
+    raise refusals[0]
+
+
+class Chunked:
+    def __init__(self, form: Recurrence, arithmetic: Arithmetic) -> None:
+        self.form, self._parts = _recognised(form)
+        self._arithmetic = arithmetic
+        self._values = tile_size(self.form.value.extent) if self.form.value else 16
+        if self.form.across and self._values > _MAX_VALUES:
+            raise Unsupported(f"a reduction along more than {_MAX_VALUES} value channels")
+        self._side = None
+        if self._parts.side:
+            from torch_kband.lower.stepped import Stepped
+
+            self._side = Stepped(self._parts.side, arithmetic)
+
+    def _operands(self, arithmetic: Arithmetic) -> Operands:
+        return arithmetic.operands(Op("add", tuple(self.form.operands()) or (ONE,)), unbounded=True)
+
+    def choices(self) -> Mapping[str, tuple[Any, ...]]:
+        form, sizes = self.form, (16, 32, 64, 128, _MAX_VALUES)
+        choices: dict[str, tuple[Any, ...]] = {
+            "rows": (16, 32, 64, 128),
+            "values": (self._values,) if form.across else tuple(size for size in sizes if size <= self._values),
+            "warps": (1, 2, 4, 8),
+            "side_warps": (1, 2, 4, 8),
+            "stages": (1, 2, 3, 4, 5),
+            "segments": (1, 2, 4, 8, 16, 32, 64),
+            "hoist": (False, True),
+            "sink": (False, True) if form.outputs else (False,),
+            "transposed": (False, True),
+        }
+        if not self._arithmetic.narrow:
+            choices["exact_dots"] = (False, True)
+        gates = [state.decay for state in form.states if form.key in state.decay.free]
+        if self._operands(self._arithmetic).dtype == "bfloat16" and any(logarithm(x)[1] is ONE for x in gates):
+            choices["scan_by_dot"] = (False, True)
+        return choices
+
+    def starts(self) -> list[Schedule]:
+        return list(dict.fromkeys(map(self._fitted, _STARTS)))
+
+    def _fitted(self, start: Schedule) -> Schedule:
+        form, choices = self.form, self.choices()
+        values = min(choices["values"], key=lambda size: abs(size - start.values))
+        by_dot, sink = start.scan_by_dot and "scan_by_dot" in choices, start.sink and bool(form.outputs)
+        start = replace(start, values=values, scan_by_dot=by_dot, sink=sink)
+        coupled = max(sum(bool(write.read) for write in state.writes) for state in form.states)
+        if coupled > 1:  # the work of the inverse grows with the cube of their number
+            start = replace(start, rows=min(start.rows, 32 if coupled == 2 else 16))
+        while self._bytes(start) > _SHARED_BYTES and start.rows > 16:
+            start = (
+                replace(start, stages=start.stages - 1) if start.stages > 2 else replace(start, rows=start.rows // 2)
+            )
+        programs = prod(index.extent for index in form.batch) * cdiv(form.value.extent if form.value else 1, values)
+        most = min(_PROGRAMS // programs, form.time.extent // (start.rows * _LEAST_CHUNKS))
+        # A split does the state's work twice, so a half-empty GPU is not worth one.
+        return replace(start, segments=max(n for n in choices["segments"] if n == 1 or 2 < n <= most))
+
+    def _bytes(self, schedule: Schedule) -> int:
+        """Of shared memory, roughly."""
+        keys, width = tile_size(self.form.key.extent), 0
+        for state in self.form.states:
+            reads, writes = len(state.reads) + sum(bool(write.read) for write in state.writes), len(state.writes)
+            width += keys * (reads + writes) + schedule.rows * reads * writes + schedule.values * writes
+        itemsize = 2 if self._operands(self._arithmetic).dtype == "bfloat16" else 6
+        return itemsize * (schedule.stages * schedule.rows * width + 2 * keys * schedule.values)
+
+    def write(self, draft: KernelDraft, schedule: Schedule) -> None:
+        form = self.form
+        if self._side:
+            self._side.write(draft, self._side.starts()[0])
+            for buffer in self._parts.buffers:
+                draft.add_stage_buffer(buffer)
+        draft.learn_sizes(*(output.target for output in (*form.outputs, *form.finals)), *form.operands())
+        schedule = replace(schedule, hoist=schedule.hoist or schedule.sink)
+        Functions(draft, form, schedule, self._operands(draft.arithmetic)).write()

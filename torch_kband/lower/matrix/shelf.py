@@ -1,0 +1,89 @@
+"""Scratch memory in which one function leaves tiles for another."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from math import prod
+from typing import Generic, TypeVar
+
+import torch
+
+from torch_kband.formula.nodes import Expr, Index, Tensor
+from torch_kband.lower.frame import Frame
+from torch_kband.lower.writer import tile_size
+from torch_kband.region.graph import TensorSpec
+from torch_kband.tile.builder import named
+from torch_kband.tile.program import Axis, Value
+
+Key = TypeVar("Key", bound=Hashable)
+Grid = Sequence[tuple[Index, int]]  # indices with their block sizes, the fastest first
+
+
+class Shelf(Generic[Key]):
+    """One set of tiles for each block of a grid. Along the `wide` index, programs hold any part of a tile."""
+
+    def __init__(self, name: str, grid: Grid, wide: Index | None = None) -> None:
+        self._name, self._grid, self._wide = name, grid, wide
+        self._kept: dict[Key, Expr | tuple[Tensor, tuple[Axis | None, ...], str]] = {}  # None is the wide axis
+
+    def store(self, frame: Frame, numbers: Mapping[Index, Value], parts: Mapping[Key, Value | Expr]) -> None:
+        """Every call gives the same keys, and tiles of the same kinds."""
+        if not self._kept:
+            self._allot(frame, parts)
+        stored = set()
+        for key, part in parts.items():
+            kept = self._kept[key]
+            if isinstance(part, Value) and isinstance(kept, tuple) and kept[0] not in stored:
+                stored.add(kept[0])
+                frame.tiles.store(self._pointer(frame, numbers, *kept[:2]), part, None)
+
+    def load(self, frame: Frame, numbers: Mapping[Index, Value]) -> dict[Key, Value | Expr]:
+        parts: dict[Key, Value | Expr] = {}
+        for key, kept in self._kept.items():
+            if isinstance(kept, tuple):
+                tensor, axes, dtype = kept
+                parts[key] = named(
+                    frame.tiles.load(self._pointer(frame, numbers, tensor, axes), dtype, None), _role(key)
+                )
+            else:
+                parts[key] = kept
+        return parts
+
+    def tiles(self, frame: Frame, numbers: Mapping[Index, Value]) -> dict[Key, Value]:
+        return {key: part for key, part in self.load(frame, numbers).items() if isinstance(part, Value)}
+
+    def _wide_axis(self, frame: Frame) -> Axis | None:
+        return frame.axis(self._wide) if self._wide in frame.places and self._wide else None
+
+    def _size(self, axis: Axis | None) -> int:
+        return axis.size if axis else tile_size(self._wide.extent if self._wide else 1)
+
+    def _allot(self, frame: Frame, parts: Mapping[Key, Value | Expr]) -> None:
+        draft, first = frame.writer.draft, dict[Value, Key]()
+        for key, part in parts.items():
+            if isinstance(part, Expr):
+                self._kept[key] = part
+            elif first.setdefault(part, key) != key:
+                self._kept[key] = self._kept[first[part]]
+            else:
+                axes = tuple(None if axis == self._wide_axis(frame) else axis for axis in part.axes)
+                elements, name = prod(map(self._size, axes)), f"{self._name}_{_role(key)}{len(first) - 1}"
+                tensor = Tensor(name, TensorSpec.contiguous((elements,), getattr(torch, part.dtype)), is_buffer=True)
+                draft.add_buffer(tensor, [*(draft.size_text(*block) for block in reversed(self._grid)), str(elements)])
+                self._kept[key] = (tensor, axes, part.dtype)
+
+    def _pointer(
+        self, frame: Frame, numbers: Mapping[Index, Value], tensor: Tensor, axes: tuple[Axis | None, ...]
+    ) -> Value:
+        tiles, writer = frame.tiles, frame.writer
+        slot = offsets = zero = tiles.value(0)
+        for index, size in reversed(self._grid):
+            outer = zero if slot is zero else tiles("mul", slot, writer.blocks(index, size))
+            slot = tiles("add", outer, tiles.cast(numbers[index], "int64"))
+        for axis in axes:
+            position = frame(self._wide) if self._wide and not axis else tiles.lanes(axis) if axis else zero
+            offsets = tiles("add", tiles("mul", offsets, self._size(axis)), position)
+        start = tiles("add", writer.pointer(tensor), tiles("mul", named(slot, "slot"), tensor.spec.shape[0]))
+        return tiles("add", start, offsets)
+
+
+def _role(key: Hashable) -> str:
+    return str(key[0] if isinstance(key, tuple) else key)
