@@ -141,7 +141,7 @@ def positive_scale(expr: Expr) -> tuple[float, Expr]:
     return 1.0, expr
 
 
-def _seam(index: Index, body: Expr) -> int | None:
+def seam(index: Index, body: Expr) -> int | None:
     """Where two tensors were concatenated along the index."""
     for node in body.walk():
         match node:
@@ -158,10 +158,10 @@ def reduce(op: str, index: Index, body: Expr) -> Expr:
         return substitute(body, {index: Const(0)})
     if index not in body.free:
         return build.scale(index.extent, body) if op == "sum" else body
-    if (seam := _seam(index, body)) is not None:
-        first, second = Index(index.name, seam), Index(index.name, index.extent - seam)
+    if (cut := seam(index, body)) is not None:
+        first, second = Index(index.name, cut), Index(index.name, index.extent - cut)
         before = reduce(op, first, substitute(body, {index: first}))
-        after = reduce(op, second, substitute(body, {index: integers.shifted(second, seam)}))
+        after = reduce(op, second, substitute(body, {index: integers.shifted(second, cut)}))
         return build.apply("add" if op == "sum" else "maximum", before, after)
     if op == "max":
         factor, body = positive_scale(body)
