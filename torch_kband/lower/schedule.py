@@ -26,6 +26,7 @@ class Schedule:
     sink: bool = False  # so does work that the state does not need
     side_warps: int = 4  # of those kernels
     transposed: bool = False  # the state's value channels are the rows of every product
+    unroll: bool = False  # each entry along a short axis of the state is a value of its own
 
 
 @dataclass(frozen=True)

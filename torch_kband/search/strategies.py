@@ -21,7 +21,7 @@ STRATEGIES = {
     "access layout": Strategy("dram", (("heads_first",),)),
     "pipeline": Strategy("sm", (("stages",),)),
     "reordering": Strategy("sm", (("max_registers",),)),
-    "algorithm": Strategy(None, (("scan_by_dot",), ("exact_dots",), ("survey",))),
+    "algorithm": Strategy(None, (("scan_by_dot",), ("exact_dots",), ("survey",), ("unroll",))),
 }
 _FOOTPRINT_FIELDS = ("stages", "columns", "rows", "values")
 
