@@ -16,9 +16,11 @@ class Strategy:
 # The first six names and their resources are KernelBand's. The seventh, and all the moves, are kband's.
 STRATEGIES = {
     "tiling": Strategy("l2", (("rows",), ("columns",), ("rows", "warps"), ("rows", "columns"))),
-    "vectorization": Strategy("dram", (("warps",),)),
-    "fusion": Strategy("dram", (("values",), ("values", "warps"), ("segments",), ("values", "segments"))),
-    "access layout": Strategy("dram", (("heads_first",),)),
+    "vectorization": Strategy("dram", (("warps",), ("side_warps",))),
+    "fusion": Strategy(
+        "dram", (("values",), ("values", "warps"), ("segments",), ("values", "segments"), ("hoist",), ("sink",))
+    ),
+    "access layout": Strategy("dram", (("heads_first",), ("transposed",))),
     "pipeline": Strategy("sm", (("stages",),)),
     "reordering": Strategy("sm", (("max_registers",),)),
     "algorithm": Strategy(None, (("scan_by_dot",), ("exact_dots",), ("survey",), ("unroll",))),
