@@ -1,7 +1,9 @@
 """Expressions as tiles. A frame says where each index stands, and the rest follows from the expression."""
 
 from collections.abc import Iterable, Mapping
+from copy import copy
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
@@ -17,6 +19,7 @@ from torch_kband.tile.builder import named
 from torch_kband.tile.program import Axis, Value
 
 State = dict[str, Value]  # what a loop carries, by name
+Same = TypeVar("Same", bound="Frame")
 
 # The order of axes within a tile.
 ROW, COLUMN, FEATURE, CHANNEL = 0, 1, 2, 99
@@ -67,11 +70,16 @@ class Frame:
         self._given = dict(given or {})
         self._done = dict(self._given)
 
-    def at(self, index: Index, place: Place) -> "Frame":
-        return Frame(self.writer, {**self.places, index: place}, self._given)
+    def at(self: Same, index: Index, place: Place) -> Same:
+        frame = self.knowing({})
+        frame.places[index] = place
+        return frame
 
-    def knowing(self, values: Mapping[Expr, Value]) -> "Frame":
-        return Frame(self.writer, self.places, {**self._given, **values})
+    def knowing(self: Same, values: Mapping[Expr, Value]) -> Same:
+        frame = copy(self)
+        frame.places, frame._given = dict(self.places), {**self._given, **values}
+        frame._done = dict(frame._given)
+        return frame
 
     def with_features(self, extent: int) -> tuple[Index, "Frame"]:
         """A new index that lies whole along a new axis."""

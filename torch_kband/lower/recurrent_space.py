@@ -8,7 +8,9 @@ from torch_kband.formula.recurrence import Recurrence
 from torch_kband.kernel.plan import Kernel
 from torch_kband.lower.matrix.lowering import Chunked
 from torch_kband.lower.precision import Arithmetic
+from torch_kband.lower.scanned import Scanned
 from torch_kband.lower.schedule import Schedule, Work
+from torch_kband.lower.stepped import Stepped
 from torch_kband.lower.writer import KernelDraft
 from torch_kband.region.graph import Region
 
@@ -24,7 +26,11 @@ class Lowering(Protocol):
 
 
 # The most promising first, and the most general last.
-LOWERINGS: dict[str, Callable[[Recurrence, Arithmetic], Lowering]] = {"chunked": Chunked}
+LOWERINGS: dict[str, Callable[[Recurrence, Arithmetic], Lowering]] = {
+    "chunked": Chunked,
+    "scanned": Scanned,
+    "stepped": Stepped,
+}
 _STARTS_OF_A_RUNNER_UP = 3
 
 

@@ -1,13 +1,14 @@
 """Building tile programs. Equal values are made once, each in the outermost loop that can hold it."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from torch_kband.tile.program import Axis, Block, Carry, Exit, Loop, Store, Value
+from torch_kband.tile.program import Axis, Block, Carry, Combiner, Exit, Function, Loop, Store, Value
 
 Operand = Value | int | float | bool
 Key = TypeVar("Key")
+Combine = Callable[["Builder", Sequence[Value], Sequence[Value]], Sequence[Value]]
 
 _COMPARISONS = frozenset({"lt", "le", "ge", "eq"})
 _BY_WIDTH = ["int1", "int32", "int64", "bfloat16", "float16", "float32", "float64", "pointer"]
@@ -118,6 +119,46 @@ class Builder:
     def relabel(self, value: Value, axes: tuple[Axis, ...]) -> Value:
         return self.make("relabel", (value,), axes, value.dtype)
 
+    def renamed(self, value: Value, names: Mapping[Axis, Axis]) -> Value:
+        """The same entries along other axes of the same sizes."""
+        axes = [names.get(axis, axis) for axis in value.axes]
+        order = tuple(sorted(range(len(axes)), key=axes.__getitem__))
+        if axes != sorted(axes):
+            return self.make("permute", (value,), tuple(sorted(axes)), value.dtype, order)
+        return value if tuple(axes) == value.axes else self.relabel(value, tuple(axes))
+
+    def entry(self, value: Value, positions: Mapping[Axis, int]) -> Value:
+        """The tile at fixed positions along its last axes. Triton then keeps those axes within each thread."""
+        kept, ends = value.axes[: -len(positions)], value.axes[-len(positions) :]
+        bits = [positions[axis] >> bit & 1 for axis in ends for bit in reversed(range(axis.size.bit_length() - 1))]
+        value = self.make("reshape", (value,), (*kept, *_halvings(ends[0], len(bits))), value.dtype)
+        for bit in reversed(bits):
+            halves = self.make("split", (value,), value.axes[:-1], value.dtype)
+            value = self.make("part", (halves,), halves.axes, value.dtype, bit)
+        return value
+
+    def stacked(self, values: Sequence[Value], axis: Axis) -> Value:
+        """Tiles with equal axes, side by side along a new last axis."""
+
+        def joined(parts: Sequence[Value]) -> Value:
+            if len(parts) == 1:
+                return parts[0]
+            axes = (*values[0].axes, *_halvings(axis, len(parts).bit_length() - 1))
+            return self.make("join", (joined(parts[::2]), joined(parts[1::2])), axes, parts[0].dtype)
+
+        return self.make("reshape", (joined(values),), (*values[0].axes, axis), values[0].dtype)
+
+    def scan_by(self, name: str, comment: str, combine: Combine, values: Sequence[Value], axis: Axis) -> list[Value]:
+        """The running `combine(earlier, later)` along the axis. Equal names must stand for equal functions."""
+        inner, sides = Builder(), ("earlier", "later")
+        earlier, later = ([inner.parameter(f"{side}{n}", x.dtype) for n, x in enumerate(values)] for side in sides)
+        results = tuple(combine(inner, earlier, later))
+        combiner = Combiner(Function(name, comment, (*earlier, *later), inner.root), results)
+        axes = tuple(sorted({axis, *(other for value in values for other in value.axes)}))
+        args = tuple(self.broadcast(value, axes) for value in values)
+        running = self.make("associative_scan", args, axes, args[0].dtype, (combiner, axes.index(axis)))
+        return [self.make("part", (running,), axes, value.dtype, n) for n, value in enumerate(values)]
+
     def dot(self, left: Value, right: Value, axis: Axis, precision: str | None, onto: Value | None = None) -> Value:
         """The float32 product of two matrices along an axis that they share, added to `onto`."""
         axes = tuple(sorted({*left.axes, *right.axes} - {axis}))
@@ -137,6 +178,7 @@ class Builder:
         body: Callable[[Value, dict[Key, Value]], Mapping[Key, Value]],
         trips: float,
         prefetch: bool = False,
+        stages: int = 3,
     ) -> dict[Key, Value]:
         """The state after `state = body(counter, state)` for each counter in `range(*span)`.
 
@@ -155,8 +197,12 @@ class Builder:
         carries = [
             Carry(x, current[key], self.broadcast(following[key], x.axes), final[key]) for key, x in state.items()
         ]
-        outer.statements.append(Loop(counter, start, stop, span[2], inner, carries, trips, prefetch))
+        outer.statements.append(Loop(counter, start, stop, span[2], inner, carries, trips, prefetch, stages))
         return final
+
+
+def _halvings(axis: Axis, count: int) -> tuple[Axis, ...]:
+    return tuple(Axis(axis.rank + bit, "half", 2) for bit in range(count))
 
 
 def named(value: Value, hint: str) -> Value:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import chain, count
 
-from torch_kband.tile.program import Block, Exit, Function, Loop, Statement, Store, Value, statements
+from torch_kband.tile.program import Block, Combiner, Exit, Function, Loop, Statement, Store, Value, statements
 
 _LONGEST_INLINED = 60
 _ATOM = 9
@@ -17,12 +17,15 @@ _INFIX |= {"and": ("&", 4), "shift_left": ("<<", 5), "shift_right": (">>", 5), "
 _INFIX |= {"mul": ("*", 7), "div": ("/", 7), "floordiv": ("//", 7), "mod": ("%", 7)}
 _IN_LIBDEVICE = {"tanh", "log1p", "expm1", "pow", "atan", "sinh", "cosh", "rint", "trunc", "sin", "cos"}
 _IN_LIBDEVICE |= {"fast_dividef", "fast_log2f"}
-_ALWAYS_INLINED = {"constant", "parameter", "expand", "transpose", "relabel"}
+_ALWAYS_INLINED = {"constant", "parameter", "expand", "transpose", "relabel", "part"}
 _RESERVED = {"tl", "triton", "libdevice", "range", "float", *keyword.kwlist}
 
 
 def triton_source(functions: Sequence[Function]) -> str:
-    bodies = [_Printer(function).source() for function in functions]
+    values = (x for function in functions for x in statements(function.body) if isinstance(x, Value))
+    combiners: dict[str, Combiner] = {repr(x.detail[0]): x.detail[0] for x in values if x.op == "associative_scan"}
+    bodies = [_Printer(combiner.function, combiner.results).source() for combiner in combiners.values()]
+    bodies += [_Printer(function).source() for function in functions]
     imports = "import triton\nimport triton.language as tl"
     if any("libdevice." in body for body in bodies):
         imports += "\nfrom triton.language.extra import libdevice"
@@ -46,11 +49,12 @@ def _uses(statement: Statement) -> list[Value]:
 
 
 class _Printer:
-    def __init__(self, function: Function) -> None:
-        self.function = function
+    def __init__(self, function: Function, results: Sequence[Value] = ()) -> None:
+        self.function, self.results = function, list(results)
         self.lines: list[str] = []
         self.spelling: dict[Value, tuple[str, int]] = {}
         self.use_count = Counter(value for statement in statements(function.body) for value in _uses(statement))
+        self.use_count.update(results)
         for value in reversed(list(statements(function.body))):  # users first, so that counts pass down a chain
             if isinstance(value, Value) and value.op in _ALWAYS_INLINED and value.args:
                 self.use_count[value.args[0]] += max(self.use_count[value] - 1, 0)
@@ -60,9 +64,13 @@ class _Printer:
         pointers = [value.detail for value in function.parameters if value.dtype == "pointer"]
         sizes = [f"{value.detail}: tl.constexpr" for value in function.parameters if value.dtype != "pointer"]
         rows = [pointers, *(sizes[start : start + 3] for start in range(0, len(sizes), 3))]
+        if self.results:
+            rows = [[value.detail for value in function.parameters]]
         self.lines = ["@triton.jit", f"def {function.name}(", *(f"    {', '.join(row)}," for row in rows), "):"]
         self.lines.append(f"    # {function.comment}")
-        self._block(function.body, {value.detail for value in function.parameters} | _RESERVED, [])
+        self._block(function.body, {value.detail for value in function.parameters} | _RESERVED, self.results)
+        if self.results:
+            self.lines.append(f"    return {', '.join(map(self._text, self.results))}")
         return "\n".join(self.lines)
 
     def _block(self, block: Block, taken: set[str], needed_last: list[Value]) -> None:
@@ -118,7 +126,8 @@ class _Printer:
                 self.lines.append(f"{indent}{self._name(carry.current, taken)} = {text}")
             self.spelling[carry.final] = self.spelling[carry.current]
         inner = set(taken)
-        steps = f"tl.range({', '.join(span)}, num_stages=3)" if loop.prefetch else f"range({', '.join(span)})"
+        limits = ", ".join(span)
+        steps = f"tl.range({limits}, num_stages={loop.stages})" if loop.prefetch else f"range({limits})"
         self.lines.append(f"{indent}for {self._name(loop.counter, inner)} in {steps}:")
         changed = [carry for carry in loop.carries if carry.following is not carry.current]
         for carry in changed if len(changed) > 1 else ():
@@ -177,6 +186,18 @@ class _Printer:
                 return f"tl.load({args[0]}, mask={args[1]}, other={'0.0' if 'float' in value.dtype else 0})"
             case "gather", dim:
                 return f"tl.gather({args[0]}, {args[1]}, {dim})"
+            case "permute", order:
+                return f"tl.permute({args[0]}, {list(order)})"
+            case "reshape", _:
+                return f"tl.reshape({args[0]}, {shape})"
+            case "part", _ if value.args[0].op == "associative_scan" and len(value.args[0].args) == 1:
+                return args[0]
+            case "part", number:
+                return f"{args[0]}[{number}]"
+            case "associative_scan", (combiner, dim):
+                return f"tl.associative_scan(({', '.join(args)}), {dim}, {combiner.function.name})"
+            case "saturated", _:
+                return f"tl.clamp({args[0]}, {_literal(-3.4e38)}, {_literal(3.4e38)}, tl.PropagateNan.ALL)"
             case "transpose", _:
                 return f"tl.trans({args[0]})"
             case "dot", str(precision):

@@ -65,6 +65,7 @@ class Loop:
     carries: list[Carry]
     trips: float  # an estimate, for the roofline
     prefetch: bool = False  # pipeline loads even though no product reads them
+    stages: int = 3  # of that pipeline
 
     @property
     def args(self) -> tuple[Value, ...]:
@@ -80,6 +81,17 @@ class Function:
     comment: str
     parameters: tuple[Value, ...]  # pointers, then sizes, which are constants when Triton compiles
     body: Block
+
+
+@dataclass(frozen=True, repr=False)
+class Combiner:
+    """An associative function of two elements, each a tuple of scalars."""
+
+    function: Function
+    results: tuple[Value, ...]
+
+    def __repr__(self) -> str:
+        return self.function.name
 
 
 def statements(block: Block) -> Iterator[Statement]:

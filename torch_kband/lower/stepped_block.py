@@ -1,0 +1,89 @@
+"""Several steps in one turn of the loop.
+
+With few channels a step waits for memory, not for arithmetic. So each input is loaded for a block of steps at once,
+which Triton copies ahead into shared memory, and every step picks its row out of registers.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch_kband.formula import integers
+from torch_kband.formula.nodes import Const, Expr, Index, Load, Named, Output
+from torch_kband.lower.frame import Place, fixed_width
+from torch_kband.lower.independence import Walk, padded_size
+from torch_kband.lower.state_frame import TIME, StateFrame
+from torch_kband.tile.program import Axis, Value
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """Loads of entries that lie side by side, as one load along an index."""
+
+    load: Load
+    index: Index
+    position: int
+
+
+def neighbours(walk: Walk) -> dict[Load, Neighbours]:
+    groups: dict[tuple[Load, int], dict[int, Load]] = defaultdict(dict)
+    for load in walk.step_loads:
+        for dim, (position, stride) in enumerate(zip(load.indices, load.tensor.spec.strides)):
+            if isinstance(position, Const) and stride == 1 and load.tensor.spec.shape[dim] > 1:
+                groups[_with_position(load, dim, Const(0)), dim][position.value] = load
+    found = {}
+    for (common, dim), loads in groups.items():
+        first, index = min(loads), Index("entry", max(loads) - min(loads) + 1)
+        if 1 < index.extent <= 2 * len(loads):
+            whole = _with_position(common, dim, integers.shifted(index, first))
+            found |= {load: Neighbours(whole, index, number - first) for number, load in loads.items()}
+    return found
+
+
+def _with_position(load: Load, dim: int, position: Expr) -> Load:
+    return Load(load.tensor, (*load.indices[:dim], position, *load.indices[dim + 1 :]), load.precision)
+
+
+class Block:
+    """`steps` steps from `start` on, all of them before the end."""
+
+    def __init__(self, frame: StateFrame, start: Value, steps: int, beside: Mapping[Load, Neighbours]) -> None:
+        self.axis, self.beside = Axis(TIME, "step", steps), beside
+        self.frame = frame.at(frame.form.time, Place(start, self.axis))
+        self._tiles: dict[Load, tuple[Value, Axis | None]] = {}
+        form, placed = frame.form, set(self.frame.places)
+        varying = (load for load in frame.walk.step_loads if form.time in load.free and not form.reads_state(load))
+        self.loads = [load for load in varying if load.free <= placed]
+
+    def rows(self, step: int) -> dict[Expr, Value]:
+        """What that step loads."""
+        tiles, rows = self.frame.tiles, dict[Expr, Value]()
+        for load in self.loads:
+            tile, entries = self._tile(load)
+            positions = {self.axis: step} | ({entries: self.beside[load].position} if entries else {})
+            stored = tile.args[0] if tile.op == "cast" else tile
+            rows[load] = tiles.cast(tiles.entry(stored, positions), tile.dtype)
+        return rows
+
+    def _tile(self, load: Load) -> tuple[Value, Axis | None]:
+        if load not in self.beside:
+            return self.frame(load), None
+        whole, index = self.beside[load].load, self.beside[load].index
+        if whole not in self._tiles:
+            axis = Axis(TIME + 1, index.name, padded_size(index.extent))
+            self._tiles[whole] = self.frame.at(index, fixed_width(self.frame.writer, index, axis))(whole), axis
+        return self._tiles[whole]
+
+    def stores_whole(self, output: Output) -> bool:
+        """Where time is the output's contiguous axis, the rows of single steps would be scattered."""
+        target, time = output.target, self.frame.form.time
+        strides = [
+            stride for position, stride in zip(target.indices, target.tensor.spec.strides) if time in position.free
+        ]
+        return strides == [1] and output.value.kind == "float" and bool(self.frame.axes(target.free - {time}))
+
+    def store(self, target: Load, rows: Sequence[Value]) -> None:
+        frame, name = self.frame, Named("rows", ())
+        axes = frame.axes(target.free - {frame.form.time})
+        tile = frame.tiles.stacked([frame.along(row, axes) for row in rows], self.axis)
+        frame.knowing({name: tile}).store_once(Output(target, name))
