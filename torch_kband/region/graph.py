@@ -173,14 +173,14 @@ def chained(
             own = len(part.specs) - len(part.inputs)
             refs = made[call] = [values[operand] for operand in operands] + [Ref(count + n) for n in range(own)]
             for step in part.steps:
-                steps.append(replace(step, arguments=tuple((k, _renumbered(v, refs)) for k, v in step.arguments)))
+                steps.append(replace(step, arguments=tuple((k, renumbered(v, refs)) for k, v in step.arguments)))
             count += own
         values.append(made[call][part.outputs[0].number])
     allow_tf32 = any(part.allow_tf32 for part, _ in parts)
     return Region(tuple(inputs), tuple(steps), tuple(values[output] for output in outputs), allow_tf32)
 
 
-def _renumbered(value: Any, refs: Sequence[Ref]) -> Any:
+def renumbered(value: Any, refs: Sequence[Ref]) -> Any:
     if isinstance(value, tuple):
-        return tuple(_renumbered(item, refs) for item in value)
+        return tuple(renumbered(item, refs) for item in value)
     return refs[value.number] if isinstance(value, Ref) else value
