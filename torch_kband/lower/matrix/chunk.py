@@ -1,5 +1,7 @@
 """One chunk of steps as tiles, with the few operations that all its work is made of."""
 
+from functools import partial, reduce
+
 from torch_kband.formula.nodes import Expr, Load
 from torch_kband.lower.frame import CHANNEL, COLUMN, FEATURE, ROW, Frame, block_of, fixed_width
 from torch_kband.lower.matrix.form import MatrixForm
@@ -113,9 +115,11 @@ class Chunk(Products):
         total = self.product(ones, self.as_columns(low), self.columns, operands=halves)
         return self.product(ones, self.as_columns(high), self.columns, total, halves)
 
-    def require(self, condition: Value) -> None:
+    def require_small(self, bound: float, *values: Value) -> None:
+        """That all their magnitudes together stay under the bound, which a NaN does not."""
         tiles = self.tiles
-        failed = tiles("where", condition, 0, 1)
-        for axis in reversed(condition.axes):
-            failed = tiles.reduce("max", failed, axis)
+        total = reduce(partial(tiles, "add"), (tiles("abs", value) for value in values))
+        for axis in reversed(total.axes):
+            total = tiles.reduce("sum", total, axis)
+        failed = tiles("where", tiles("lt", total, bound), 0, 1)
         self.doubt = tiles("or", self.doubt, failed) if self.doubt else failed

@@ -17,7 +17,7 @@ from torch_kband.tile.builder import named
 from torch_kband.tile.program import Value
 
 _GONE = -200.0  # a power of two that is 0 in float32; sums of lower ones would swallow their neighbours
-_SAFE = 60  # powers of two either way, which leave as many for the keys and queries themselves
+_SAFE = 2.0**63  # for a product of gates and its inverse; it leaves as much for the keys and queries themselves
 
 
 @dataclass(frozen=True)
@@ -129,15 +129,15 @@ class QuickDecay(Decay):
         if chunk.schedule.scan_by_dot and rest is ONE:
             logs = tiles("mul", LOG2_E, chunk.keyed(log))
             sums = named(chunk.running_sum(logs), "log_decay")
-            chunk.require(tiles("le", tiles("abs", sums), float(_SAFE)))
             exponents = (sums, tiles("sub", sums, logs), tiles("sub", 0.0, sums), tiles.reduce("sum", logs, chunk.rows))
             through, before, inverse, whole = (tiles("exp2", exponent) for exponent in exponents)
+            chunk.require_small(_SAFE, through, inverse)
             return named(through, "decay"), before, inverse, whole
         gates, divide = chunk.keyed(self.gate, fill=1.0), "fast_dividef" if chunk.is_coarse else "div"
         through = named(tiles.scan("prod", gates, chunk.rows, False), "decay")
-        size = tiles("abs", through)
-        chunk.require(tiles("and", tiles("ge", size, 2.0**-_SAFE), tiles("le", size, 2.0**_SAFE)))
-        return through, tiles(divide, through, gates), tiles(divide, 1.0, through), chunk.last(through)
+        inverse = tiles(divide, 1.0, through)
+        chunk.require_small(_SAFE, through, inverse)
+        return through, tiles(divide, through, gates), inverse, chunk.last(through)
 
     @property
     def fade(self) -> Value:

@@ -81,8 +81,9 @@ class Functions:
         chunk, doubts = self._chunk(frame, numbers[time]), Shelf[str]("chunk", self.chunks)
         self.prepared.store(frame, numbers, prepare(chunk))
         if chunk.doubt:
-            doubts.store(frame, numbers, {"doubt": chunk.doubt})
-        frame.writer.finish("prepare", "For every chunk at once, the work that does not read the state.", warps, 1)
+            doubts.store(frame, numbers, [("doubt", chunk.doubt)])
+        comment = "For every chunk at once, the work that does not read the state."
+        frame.writer.finish("prepare", comment, warps, 1, self.schedule.max_registers)
         if not chunk.doubt:
             return
         group = Axis(ROW - 2, "chunks", _CHUNKS_A_CAREFUL_PROGRAM)
@@ -107,8 +108,8 @@ class Functions:
         schedule, doubts = self.schedule, Shelf[str](name, grid)
         frame, numbers = self._open(grid)
         if doubt := body(frame, numbers, False).get("doubt"):
-            doubts.store(frame, numbers, {"doubt": doubt})
-        frame.writer.finish(name, comment, schedule.warps, schedule.stages, schedule.max_registers)
+            doubts.store(frame, numbers, [("doubt", doubt)])
+        frame.writer.finish(name, comment, schedule.warps, schedule.stages)
         if doubt:
             frame, numbers = self._open(grid)
             frame.tiles.exit_if(frame.tiles("eq", doubts.tiles(frame, numbers)["doubt"], 0))
@@ -127,14 +128,16 @@ class Functions:
 
         def step(number: Value, state: State) -> State:
             chunk, here = self._chunk(frame, number, careful), {**numbers, time: number}
-            following = visit(chunk, self.prepared.load(frame, here) if schedule.hoist else prepare(chunk), here, state)
+            prepared = self.prepared.load(frame, here) if schedule.hoist else dict(prepare(chunk))
+            following = visit(chunk, prepared, here, state)
             if chunk.doubt:
                 doubted.append(number)
                 following["doubt"] = tiles("or", state["doubt"], chunk.doubt)
             return following
 
         trips = cdiv(time.extent, schedule.rows * schedule.segments)
-        final = tiles.loop("chunk", (first, stop, 1), {**state, "doubt": tiles.value(0)}, step, trips)
+        state = {**state, "doubt": tiles.value(0)}
+        final = tiles.loop("chunk", (first, stop, 1), state, step, trips, prefetch=not careful, stages=schedule.stages)
         return {name: value for name, value in final.items() if doubted or name != "doubt"}
 
     def _fades(self, frame: Frame) -> State:
@@ -153,7 +156,7 @@ class Functions:
         states = enumerate(self.form.states)
         empty = {state_name(n): frame.tiles.broadcast(0.0, frame.axes(state.load.free)) for n, state in states}
         final = self._over_segment(frame, numbers, careful, empty | self._fades(frame), visit)
-        self.added.store(frame, numbers, {name: value for name, value in final.items() if name != "doubt"})
+        self.added.store(frame, numbers, (item for item in final.items() if item[0] != "doubt"))
         return final
 
     def _transit(self, frame: Frame, numbers: Numbers, careful: bool) -> State:
@@ -168,10 +171,8 @@ class Functions:
         final = self._over_segment(
             frame, numbers, careful, dict.fromkeys(coupled, identity) | self._fades(frame), visit
         )
-        moves = {
-            name: tiles("sub", final[name], tiles("mul", identity, final[f"fade{n}"])) for name, n in coupled.items()
-        }
-        self.moved.store(frame, numbers, {name: Products(frame, self.operands).operand(x) for name, x in moves.items()})
+        moves = {x: tiles("sub", final[x], tiles("mul", identity, final[f"fade{n}"])) for x, n in coupled.items()}
+        self.moved.store(frame, numbers, zip(moves, map(Products(frame, self.operands).operand, moves.values())))
         return final
 
     def _initial(self, frame: Frame, numbers: Numbers) -> State:
@@ -202,7 +203,7 @@ class Functions:
             following = advance.states()
             if self.schedule.sink:
                 kept = {x: chunk.operand(state[x]) if len(state[x].axes) > 1 else state[x] for x in names}
-                self.starts.store(frame, here, kept)
+                self.starts.store(frame, here, kept.items())
             else:
                 advance.store_outputs()
             return following

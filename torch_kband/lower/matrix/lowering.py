@@ -15,6 +15,7 @@ from torch_kband.lower.matrix.functions import Functions
 from torch_kband.lower.matrix.side import Parts, ways_to_part
 from torch_kband.lower.precision import Arithmetic, Operands
 from torch_kband.lower.schedule import Schedule
+from torch_kband.lower.stepped import Stepped
 from torch_kband.lower.writer import KernelDraft, cdiv, tile_size
 
 _HOISTED = Schedule("chunked", rows=64, values=64, warps=4, stages=3, hoist=True)
@@ -51,11 +52,7 @@ class Chunked:
         self._values = tile_size(self.form.value.extent) if self.form.value else 16
         if self.form.across and self._values > _MAX_VALUES:
             raise Unsupported(f"a reduction along more than {_MAX_VALUES} value channels")
-        self._side = None
-        if self._parts.side:
-            from torch_kband.lower.stepped import Stepped
-
-            self._side = Stepped(self._parts.side, arithmetic)
+        self._side = self._parts.side and Stepped(self._parts.side, arithmetic)
 
     def _operands(self, arithmetic: Arithmetic) -> Operands:
         return arithmetic.operands(Op("add", tuple(self.form.operands()) or (ONE,)), unbounded=True)
@@ -69,6 +66,7 @@ class Chunked:
             "side_warps": (1, 2, 4, 8),
             "stages": (1, 2, 3, 4, 5),
             "segments": (1, 2, 4, 8, 16, 32, 64),
+            "max_registers": (None, 168, 128),
             "hoist": (False, True),
             "sink": (False, True) if form.outputs else (False,),
             "transposed": (False, True),

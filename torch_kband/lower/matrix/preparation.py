@@ -7,65 +7,56 @@ With S the state at the chunk's start, and V the values of a write:
     next S = fade S + the sum of key (tail U) over the writes
 """
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Iterator
+from functools import cache, partial
 
 from torch_kband.formula.build import ONE
 from torch_kband.formula.nodes import Const, Expr
 from torch_kband.lower.matrix.chunk import Chunk
-from torch_kband.lower.matrix.decay import Decay, Scaled, decay_in
+from torch_kband.lower.matrix.decay import Scaled, decay_in
 from torch_kband.lower.matrix.form import MatrixState, Read, Write
-from torch_kband.lower.matrix.solve import Blocks, inverse, square_product
+from torch_kband.lower.matrix.solve import inverse, square_product
 from torch_kband.tile.builder import named
 from torch_kband.tile.program import Value
 
-# By role and the numbers of its state, read and writes. An expression is as cheap to load again as its tile would be.
+# A role, and the numbers of its state, read and writes. An expression is as cheap to load again as its tile would be.
+Part = tuple[tuple[str | int, ...], Value | Expr]
 Prepared = dict[tuple[str | int, ...], Value | Expr]
 
 
-def prepare(chunk: Chunk) -> Prepared:
-    prepared: Prepared = {("row", n): chunk.stepwise(expr) for n, (_, expr) in enumerate(chunk.form.row_values)}
-    decays = cache(lambda gate: decay_in(chunk, gate))
-    pairs, solve = (
-        cache(lambda gate, read, key: decays(gate).pairs(read, key)),
-        cache(lambda x: inverse(chunk, dict(x))),
-    )
-    for number, state in enumerate(chunk.form.states):
-        parts = _Preparer(chunk, state, decays(state.decay), pairs, solve).all()
-        prepared |= {(role, number, *rest): part for (role, *rest), part in parts.items()}
-    for (role, *_), part in prepared.items():
-        if isinstance(part, Value):
-            named(part, str(role))
-    return prepared
+def prepare(chunk: Chunk) -> Iterator[Part]:
+    """Each part as soon as it is made, so that it can leave the registers before the next is begun."""
+    for key, part in _Preparer(chunk).parts():
+        yield key, named(part, str(key[0])) if isinstance(part, Value) else part
 
 
 class _Preparer:
-    """States that decay and are written alike, such as a sum and its normaliser, share `pairs` and `solve`."""
+    def __init__(self, chunk: Chunk) -> None:
+        self.chunk = chunk
+        # States that decay and are written alike, such as a sum and its normaliser, share these.
+        self._decay = cache(partial(decay_in, chunk))
+        self._pairs = cache(lambda gate, read, key: self._decay(gate).pairs(read, key))
+        self._inverse = cache(lambda blocks: inverse(chunk, dict(blocks)))
 
-    def __init__(
-        self,
-        chunk: Chunk,
-        state: MatrixState,
-        decay: Decay,
-        pairs: Callable[[Expr, Read, Expr], Value],
-        solve: Callable[..., Blocks],
-    ) -> None:
-        self.chunk, self.state, self.decay, self._pairs, self._solve = chunk, state, decay, pairs, solve
-        self.parts: Prepared = {}
+    def parts(self) -> Iterator[Part]:
+        chunk = self.chunk
+        for number, (_, expr) in enumerate(chunk.form.row_values):
+            yield ("row", number), chunk.stepwise(expr)
+        for number, state in enumerate(chunk.form.states):
+            yield from (((role, number, *rest), part) for (role, *rest), part in self._of_state(state))
 
-    def all(self) -> Prepared:
-        chunk, writes = self.chunk, self.state.writes
-        if fade := self.decay.fade:
-            self.parts["fade",] = chunk.tiles.broadcast(fade, (chunk.keys,))
-        for number, (_, read) in enumerate(self.state.reads):
-            self._keep("query", "lead", number, self.decay.reading(read), read.scale)
-            for other, write in enumerate(writes):
-                self.parts["scores", number, other] = chunk.operand(self._scores(read, write))
-        for number, write in enumerate(writes):
-            self._keep("key", "tail", number, self.decay.writing(write.key), ONE if write.read else write.scale)
-        if self.state.is_coupled:
-            self._uncouple()
-        return self.parts
+    def _of_state(self, state: MatrixState) -> Iterator[Part]:
+        chunk, decay = self.chunk, self._decay(state.decay)
+        if fade := decay.fade:
+            yield ("fade",), chunk.tiles.broadcast(fade, (chunk.keys,))
+        for number, write in enumerate(state.writes):
+            yield from self._scaled("key", "tail", number, decay.writing(write.key), ONE if write.read else write.scale)
+        for number, (_, read) in enumerate(state.reads):
+            yield from self._scaled("query", "lead", number, decay.reading(read), read.scale)
+            for other, write in enumerate(state.writes):
+                yield ("scores", number, other), chunk.operand(self._scores(state, read, write))
+        if state.is_coupled:
+            yield from self._uncoupled(state)
 
     def _factor(self, expr: Expr) -> Value | None:
         return None if expr is ONE else self.chunk.frame(expr) if isinstance(expr, Const) else self.chunk.stepwise(expr)
@@ -73,56 +64,43 @@ class _Preparer:
     def _by_column(self, factor: Value | None) -> Value | None:
         return factor and self.chunk.as_columns(factor)
 
-    def _with(self, scaled: Scaled, scale: Expr) -> Scaled:
-        """A tile that has to be computed takes the factors in. One that is only loaded keeps them apart."""
+    def _with(self, scaled: Scaled, scale: Expr) -> tuple[Value, Value | None]:
+        """A decayed tile takes the factors in. A plain one keeps them apart, since it may be only a load."""
         chunk, factors = self.chunk, [x for x in (scaled.factor, self._factor(scale)) if x]
         if isinstance(scaled.tile, Value):
-            return Scaled(chunk.times(scaled.tile, *factors))
-        return Scaled(scaled.tile, chunk.times(*factors) if factors else None)
+            return chunk.times(scaled.tile, *factors), None
+        return chunk.keyed(scaled.tile), chunk.times(*factors) if factors else None
 
-    def _keep(self, role: str, factor_role: str, number: int, scaled: Scaled, scale: Expr) -> None:
-        scaled = self._with(scaled, scale)
-        tile = self._tile(scaled)
-        self.parts[role, number] = scaled.tile if _is_loaded(tile) else self.chunk.operand(tile)
-        if factor := scaled.factor:
-            self.parts[factor_role, number] = Const(factor.detail) if factor.op == "constant" else factor
+    def _scaled(self, role: str, factor_role: str, number: int, scaled: Scaled, scale: Expr) -> Iterator[Part]:
+        tile, factor = self._with(scaled, scale)
+        is_loaded = (tile.args[0] if tile.op == "cast" else tile).op == "load"
+        yield (role, number), scaled.tile if is_loaded else self.chunk.operand(tile)
+        if factor:
+            yield (factor_role, number), Const(factor.detail) if factor.op == "constant" else factor
 
-    def _tile(self, scaled: Scaled) -> Value:
-        return scaled.tile if isinstance(scaled.tile, Value) else self.chunk.keyed(scaled.tile)
+    def _scores(self, state: MatrixState, read: Read, write: Write) -> Value:
+        chunk, scale = self.chunk, None if write.read else self._by_column(self._factor(write.scale))
+        scores = chunk.times(self._pairs(state.decay, read, write.key), self._factor(read.scale), scale)
+        return chunk.tiles("where", chunk.earlier(read.written), scores, 0.0)
 
-    def _scores(self, read: Read, write: Write) -> Value:
-        chunk = self.chunk
-        pairs = self._pairs(self.state.decay, read, write.key)
-        scale = None if write.read else self._by_column(self._factor(write.scale))
-        return chunk.tiles(
-            "where", chunk.earlier(read.written), chunk.times(pairs, self._factor(read.scale), scale), 0.0
-        )
-
-    def _uncouple(self) -> None:
-        chunk, writes = self.chunk, self.state.writes
+    def _uncoupled(self, state: MatrixState) -> Iterator[Part]:
+        """What each write that reads the state comes to, given the state at the chunk's start and the values."""
+        chunk, writes = self.chunk, state.writes
         reads = {number: write.read for number, write in enumerate(writes) if write.read}
-        solved = self._solve(tuple(((a, b), self._scores(reads[a], writes[b])) for a in reads for b in reads))
+        solved = self._inverse(tuple(((a, b), self._scores(state, reads[a], writes[b])) for a in reads for b in reads))
         for own in reads:
+            for source, write in enumerate(writes):
+                mix = None
+                if write.value and write.read:
+                    mix = chunk.times(solved[own, source], self._by_column(self._factor(write.scale)))
+                for other, read in reads.items() if write.value and not write.read else ():
+                    mix = square_product(chunk, solved[own, other], self._scores(state, read, write), mix)
+                if mix:
+                    yield ("mix", own, source), chunk.operand(mix)
             total = None
             for other, read in reads.items():
-                scaled = self._with(self.decay.reading(read), read.scale)
-                weights = chunk.times(solved[own, other], self._by_column(scaled.factor))
-                total = chunk.product(
-                    weights, chunk.as_columns(chunk.operand(self._tile(scaled))), chunk.columns, total
-                )
+                tile, factor = self._with(self._decay(state.decay).reading(read), read.scale)
+                weights = chunk.times(solved[own, other], self._by_column(factor))
+                total = chunk.product(weights, chunk.as_columns(chunk.operand(tile)), chunk.columns, total)
             assert total is not None
-            self.parts["solved", own] = chunk.operand(total)
-            for source, write in enumerate(writes):
-                if write.value is None:
-                    continue
-                mix = None
-                if write.read:
-                    mix = chunk.times(solved[own, source], self._by_column(self._factor(write.scale)))
-                for other, read in () if write.read else reads.items():
-                    mix = square_product(chunk, solved[own, other], self._scores(read, write), mix)
-                assert mix is not None
-                self.parts["mix", own, source] = chunk.operand(mix)
-
-
-def _is_loaded(tile: Value) -> bool:
-    return (tile.args[0] if tile.op == "cast" else tile).op == "load"
+            yield ("solved", own), chunk.operand(total)

@@ -1,6 +1,6 @@
 """Scratch memory in which one function leaves tiles for another."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from math import prod
 from typing import Generic, TypeVar
 
@@ -15,6 +15,7 @@ from torch_kband.tile.program import Axis, Value
 
 Key = TypeVar("Key", bound=Hashable)
 Grid = Sequence[tuple[Index, int]]  # indices with their block sizes, the fastest first
+_Slot = tuple[Tensor, tuple[Axis | None, ...], str]  # buffer, axes with None for the wide one, dtype
 
 
 class Shelf(Generic[Key]):
@@ -22,16 +23,19 @@ class Shelf(Generic[Key]):
 
     def __init__(self, name: str, grid: Grid, wide: Index | None = None) -> None:
         self._name, self._grid, self._wide = name, grid, wide
-        self._kept: dict[Key, Expr | tuple[Tensor, tuple[Axis | None, ...], str]] = {}  # None is the wide axis
+        self._kept: dict[Key, Expr | _Slot] = {}
 
-    def store(self, frame: Frame, numbers: Mapping[Index, Value], parts: Mapping[Key, Value | Expr]) -> None:
-        """Every call gives the same keys, and tiles of the same kinds."""
-        if not self._kept:
-            self._allot(frame, parts)
-        stored = set()
-        for key, part in parts.items():
+    def store(self, frame: Frame, numbers: Mapping[Index, Value], parts: Iterable[tuple[Key, Value | Expr]]) -> None:
+        """Every call gives the same keys, and tiles of the same kinds. A tile under several keys is kept once."""
+        first, stored = dict[Value, Key](), set[Tensor]()
+        for key, part in parts:
+            if isinstance(part, Expr):
+                self._kept[key] = part
+                continue
+            if key not in self._kept:
+                self._kept[key] = self._kept.get(first.setdefault(part, key)) or self._allotted(frame, key, part)
             kept = self._kept[key]
-            if isinstance(part, Value) and isinstance(kept, tuple) and kept[0] not in stored:
+            if isinstance(kept, tuple) and kept[0] not in stored:
                 stored.add(kept[0])
                 frame.tiles.store(self._pointer(frame, numbers, *kept[:2]), part, None)
 
@@ -56,19 +60,14 @@ class Shelf(Generic[Key]):
     def _size(self, axis: Axis | None) -> int:
         return axis.size if axis else tile_size(self._wide.extent if self._wide else 1)
 
-    def _allot(self, frame: Frame, parts: Mapping[Key, Value | Expr]) -> None:
-        draft, first = frame.writer.draft, dict[Value, Key]()
-        for key, part in parts.items():
-            if isinstance(part, Expr):
-                self._kept[key] = part
-            elif first.setdefault(part, key) != key:
-                self._kept[key] = self._kept[first[part]]
-            else:
-                axes = tuple(None if axis == self._wide_axis(frame) else axis for axis in part.axes)
-                elements, name = prod(map(self._size, axes)), f"{self._name}_{_role(key)}{len(first) - 1}"
-                tensor = Tensor(name, TensorSpec.contiguous((elements,), getattr(torch, part.dtype)), is_buffer=True)
-                draft.add_buffer(tensor, [*(draft.size_text(*block) for block in reversed(self._grid)), str(elements)])
-                self._kept[key] = (tensor, axes, part.dtype)
+    def _allotted(self, frame: Frame, key: Key, part: Value) -> _Slot:
+        draft, axes = frame.writer.draft, tuple(None if x == self._wide_axis(frame) else x for x in part.axes)
+        elements, name = prod(map(self._size, axes)), f"{self._name}_{_role(key)}"
+        if any(buffer.name == name for buffer in draft.buffers):
+            name += f"_{len(draft.buffers)}"
+        tensor = Tensor(name, TensorSpec.contiguous((elements,), getattr(torch, part.dtype)), is_buffer=True)
+        draft.add_buffer(tensor, [*(draft.size_text(*block) for block in reversed(self._grid)), str(elements)])
+        return tensor, axes, part.dtype
 
     def _pointer(
         self, frame: Frame, numbers: Mapping[Index, Value], tensor: Tensor, axes: tuple[Axis | None, ...]

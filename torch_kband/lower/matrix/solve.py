@@ -9,7 +9,7 @@ from torch_kband.tile.program import Axis, Value
 
 Blocks = Mapping[tuple[int, int], Value]  # a square tile for each pair of writes
 
-_LARGEST_IN_HALF = 1024.0
+_LARGEST_IN_HALF = 2.0**15
 
 
 def square_product(
@@ -38,13 +38,11 @@ def inverse(chunk: Chunk, coupling: Blocks) -> Blocks:
 
     def doubled(level: Value | int, solved: Blocks) -> Blocks:
         between, is_new = times(times(solved, coupling), solved), chunk.across_halves(level)
-        return {at: tiles("where", is_new, tiles.cast(between[at], x.dtype), x) for at, x in solved.items()}
+        return {at: tiles("where", is_new, between[at], x) for at, x in solved.items()}
 
     identity = tiles("where", tiles("eq", tiles.lanes(chunk.rows), tiles.lanes(chunk.columns)), 1.0, 0.0)
     solved: Blocks = {
-        (row, column): tiles.cast(
-            tiles("where", chunk.across_halves(0), block, identity if row == column else 0.0), operands.dtype
-        )
+        (row, column): tiles("where", chunk.across_halves(0), block, identity if row == column else 0.0)
         for (row, column), block in coupling.items()
     }
     if not in_half:  # a loop, since float32 products take long to compile
@@ -57,7 +55,5 @@ def inverse(chunk: Chunk, coupling: Blocks) -> Blocks:
         return {at: final[name] for at, name in names.items()}
     for level in range(1, chunk.levels):
         solved = {at: named(block, "inverse") for at, block in doubled(level, solved).items()}
-    solved = {at: tiles.cast(block, "float32") for at, block in solved.items()}
-    for block in solved.values():
-        chunk.require(tiles("le", tiles("abs", block), _LARGEST_IN_HALF))
+    chunk.require_small(_LARGEST_IN_HALF, *solved.values())
     return solved
