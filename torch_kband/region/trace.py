@@ -1,4 +1,4 @@
-"""Recording the ATen calls of a function as a region. The private dispatch and fake-tensor API is used here alone."""
+"""Recording the ATen calls of a function as a region. Private dispatch API is used here and in `rolling.ghosts`."""
 
 import logging
 import threading
@@ -31,11 +31,15 @@ class Trace:
     random: bool
 
 
-def _pure_overload(name: str, in_place: Any) -> str | None:
+def pure_name(name: str) -> str:
+    return name.replace("__i", "__", 1) if name.startswith("__") else name.removesuffix("_")
+
+
+def pure_overload(name: str, in_place: Any) -> str | None:
     """The overload with the same parameters. Its name can differ: the twin of pow_.Scalar is pow.Tensor_Scalar."""
 
     def parameters(schema: Any) -> list[tuple[str, str]]:
-        return [(argument.name, str(argument.type)) for argument in schema.arguments]
+        return [(argument.name, str(argument.type)) for argument in schema.arguments if not argument.is_out]
 
     packet = getattr(torch.ops.aten, name, None)
     schemas = {overload: getattr(packet, overload)._schema for overload in packet.overloads()} if packet else {}
@@ -69,8 +73,8 @@ class _Recorder(TorchDispatchMode):
             return result
         targets = [named.get(arg.name) for arg in schema.arguments if arg.alias_info and arg.alias_info.is_write]
         if targets:
-            name = name.replace("__i", "__", 1) if name.startswith("__") else name.removesuffix("_")
-            overload = _pure_overload(name, schema) or ""
+            name = pure_name(name)
+            overload = "" if any(arg.is_out for arg in schema.arguments) else pure_overload(name, schema) or ""
             self.faithful &= bool(overload) and torch.Tag.inplace_view not in func.tags
         if "running_mean" in named and named.get("training"):  # batch norm's schemas do not admit that they write
             targets += [named["running_mean"], named["running_var"]]
@@ -126,7 +130,7 @@ class _Recorder(TorchDispatchMode):
 
 
 @contextmanager
-def _without_data(devices: Sequence[torch.device]) -> Iterator[None]:
+def without_data(devices: Sequence[torch.device]) -> Iterator[None]:
     """Tensors made inside on these devices have shapes and no data, and Dynamo's own tracing state is left alone."""
     on_meta = bool(devices) and all(device.type == "meta" for device in devices)
     if not hasattr(_thread, "mode"):  # making one costs as much as a short trace
@@ -166,7 +170,7 @@ def _empty(spec: TensorSpec, device: torch.device) -> torch.Tensor:
 
 def trace(fn: Callable[..., Any], specs: Sequence[TensorSpec], devices: Sequence[torch.device]) -> Trace:
     """What `fn` does to tensors like these, under the autocast state of the caller."""
-    with _without_data(devices):
+    with without_data(devices):
         inputs = [_empty(spec, device) for spec, device in zip(specs, devices)]
         try:
             with _Recorder(inputs) as recorder:
@@ -174,12 +178,12 @@ def trace(fn: Callable[..., Any], specs: Sequence[TensorSpec], devices: Sequence
         except Exception as error:
             raise Untraceable(f"{type(error).__name__}: {error}") from error
     outputs = tuple(recorder._encode(leaf) for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
-    allow_tf32 = any(device.type == "cuda" for device in devices) and _tf32_allowed()
+    allow_tf32 = any(device.type == "cuda" for device in devices) and tf32_allowed()
     region = Region(tuple(specs), tuple(recorder.steps), outputs, allow_tf32)
     return Trace(region, frozenset(recorder.written), recorder.faithful, recorder.foreign, recorder.random)
 
 
-def _tf32_allowed() -> bool:
+def tf32_allowed() -> bool:
     # The older flags raise once this one has been set, while this one follows them.
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
