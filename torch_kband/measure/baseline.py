@@ -20,6 +20,7 @@ from torch_kband.measure.inductor_code import trimmed
 from torch_kband.measure.protocol import GateError
 from torch_kband.measure.reference import tf32
 from torch_kband.measure.session import Session, Tell, release_memory
+from torch_kband.region.graph import Region
 from torch_kband.region.run import as_module
 
 _MOST_CHARACTERS = 200_000  # of code in one reply
@@ -40,16 +41,17 @@ benchmarker.benchmark_gpu = _benchmark_in_turn  # type: ignore[method-assign]
 
 
 class InductorSession(Session):
-    def __init__(self, folder: str, tell: Tell) -> None:
+    def __init__(self, folder: str, tell: Tell, region: Region | None = None) -> None:
+        """`region` is a shorter one that stands in for the task's."""
         super().__init__(folder, tell)
         _open["session"] = self
         task = self.task
         torch.compiler.reset()
         with self.device_turn():
-            inputs = self.fresh_inputs()
+            inputs = self.fresh_inputs(region)
         self.modules: list[str] = []  # as Inductor generates them, or finds them in its cache
         with tf32(task.region.allow_tf32):
-            module = as_module(task.region, task.device)
+            module = as_module(region or task.region, task.device)
             with mock.patch.object(GraphLowering, "save_output_code", self.modules.append, create=True):
                 compiled: Any = torch._inductor.compile(module, [*inputs], dict(task.inductor_options))
             self.call = partial(compiled, *inputs)

@@ -7,10 +7,13 @@ from functools import partial
 
 import torch
 
+from torch_kband.measure.catalogue import Draw
 from torch_kband.measure.choices import depends_on_ties
 from torch_kband.measure.defined import Ties
-from torch_kband.measure.draws import HARD, Draw, Drawer
+from torch_kband.measure.draws import HARD, Drawer
 from torch_kband.measure.footprint import available_bytes, peak_bytes
+from torch_kband.measure.loop_draws import drawer_for
+from torch_kband.measure.opened import opened
 from torch_kband.measure.protocol import GateError, Task
 from torch_kband.measure.reference import Reference, sampled_reference, whole_reference
 from torch_kband.measure.tolerance import Fault, Unusable
@@ -61,8 +64,7 @@ class Cases:
     def __init__(self, task: Task, memory_limit: int | None) -> None:
         self._device, self._memory_limit = task.device, memory_limit
         real = None if task.real_inputs is None else [x.to(task.device) for x in task.real_inputs]
-        self._full = Drawer(task.region, real, task.device)
-        self._others = [Drawer(region, real, task.device) for region in task.other_lengths]
+        self._full, *self._others = (drawer_for(x, real, task.device) for x in (task.region, *task.other_lengths))
         self._built: dict[tuple[Drawer, Draw], Case | str] = {}  # a case, or why its draw was dropped
         self._too_large = {drawer for drawer in (self._full, *self._others) if not self._fits(drawer.region)}
         self._room = _KEPT_SHARE * available_bytes(task.device)
@@ -133,14 +135,16 @@ class Cases:
         return None if isinstance(built, str) else built
 
     def _build(self, drawer: Drawer, draw: Draw) -> Case:
-        region, inputs, real = drawer.region, drawer.draw(draw), draw is Draw.REAL
-        name = draw.value
+        return self._judged(drawer, draw, drawer.draw(draw), draw.value)
+
+    def _judged(self, drawer: Drawer, draw: Draw, inputs: list[torch.Tensor], name: str) -> Case:
+        region, real = drawer.region, draw is Draw.REAL
         if region is not self._full.region:
             name += f" of shapes {', '.join(str(list(spec.shape)) for spec in region.inputs)}"
         if drawer not in self._too_large:
             first, *others = (
                 partial(whole_reference, region, inputs, drawer.roles, real, draw in HARD, ties)
-                for ties in (Ties if depends_on_ties(region) else [Ties.AS_TORCH])
+                for ties in (Ties if depends_on_ties(opened(region).region) else [Ties.AS_TORCH])
             )
             try:
                 return Case(name, region, inputs, first(), tuple(others))
@@ -150,7 +154,7 @@ class Cases:
                 if "CUDA" in str(error):
                     raise
                 raise Unusable(f"eager raises {type(error).__name__}: {error}") from None
-        if draw in HARD:
+        if draw in HARD or region.loops:
             raise GateError(f"the truth for {name} does not fit in memory")
         try:
             return Case(name, region, inputs, sampled_reference(region, inputs, drawer.roles, real))

@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -21,11 +21,13 @@ from torch_kband.measure.compile_pool import CompilePool
 from torch_kband.measure.draws import compact
 from torch_kband.measure.environment import host_bytes
 from torch_kband.measure.footprint import peak_bytes
-from torch_kband.measure.protocol import Baseline, GateError, Resources, Task, Trial, Verdict
+from torch_kband.measure.protocol import LOWER_BOUND, Baseline, GateError, Resources, Task, Trial, Verdict
 from torch_kband.measure.remote import WORKER, Remote
 from torch_kband.measure.serve import Message
 from torch_kband.measure.session import TASK_FILE
+from torch_kband.measure.unrolled import steps_compiled_in
 from torch_kband.region.graph import Region
+from torch_kband.region.resize import resized
 
 __all__ = ["Gate", "GateError", "workers_started"]
 
@@ -132,7 +134,7 @@ class Gate:
             # A compile that is late goes on, since it may still end before the race.
             reply = self._ask_inductor("describe")
             if reply is None:
-                reply = self._examiner.ask("time_eager", False)
+                reply = self._stand_in(whole_calls=False)
                 return Baseline(reply["milliseconds"], reply["baseline"])
             self._inductor = Baseline(reply["milliseconds"], reply["baseline"], reply["code"])
         return self._inductor
@@ -162,7 +164,7 @@ class Gate:
             f"examiner {device}", ("open_examiner", folder, self._memory_limit), self._kernel_seconds, self._host_limit
         )
         remotes = [self._examiner]
-        if self._on_gpu:
+        if self._on_gpu and self._longest_loop <= steps_compiled_in(self.task.region, self._baseline_seconds):
             self._baseline = Remote(f"baseline {device}", ("open_baseline", folder), self._kernel_seconds)
             remotes.append(self._baseline)
         for remote in remotes:
@@ -205,13 +207,39 @@ class Gate:
             ours.append(reply["milliseconds"])
         name = theirs[0]["baseline"]
         baseline = statistics.median(reply["milliseconds"] for reply in theirs if reply["baseline"] == name)
+        if self.task.region.loops and name == LOWER_BOUND and statistics.median(ours) >= baseline:
+            baseline, name = self._closer_stand_in
         return Verdict(milliseconds=statistics.median(ours), baseline_milliseconds=baseline, baseline=name)
 
     def _baseline_round(self) -> Message:
         reply = self._ask_inductor("race")
         if reply is None:
             self._drop_inductor()
-        return reply or self._examiner.ask("time_eager", True)
+        return reply or self._stand_in(whole_calls=True)
+
+    def _stand_in(self, whole_calls: bool) -> Message:
+        # Inductor may fuse the steps of an unrolled loop, so it can be far faster than eager.
+        return self._examiner.ask(*(("unrolled_bound",) if self.task.region.loops else ("time_eager", whole_calls)))
+
+    @property
+    def _longest_loop(self) -> int:
+        return max((loop.length for loop in self.task.region.loops), default=0)
+
+    @cached_property
+    def _closer_stand_in(self) -> tuple[float, str]:
+        """For a kernel that does not beat the lower bound: Inductor's time for fewer steps, scaled, or else eager's."""
+        region, device, length = self.task.region, self.task.device, self._longest_loop
+        steps = min(steps_compiled_in(region, self._baseline_seconds), length)
+        if steps > 1 and (short := resized(region, {length: steps}, device)):
+            remote = Remote(f"baseline {device}", ("open_baseline", self._folder, short), self._kernel_seconds)
+            with closing(remote), suppress(GateError):
+                if remote.ready_by(time.monotonic() + 2 * self._baseline_seconds, patient=True):
+                    # The host's share of a short call would be counted many times over, so only GPU time is scaled.
+                    scaled = remote.ask("describe")["milliseconds"] * length / steps
+                    name = f"inductor, scaled from {steps} steps" if steps < length else "inductor"
+                    return max(scaled, remote.ask("race")["milliseconds"]), name
+        reply = self._examiner.ask("time_eager", True)
+        return reply["milliseconds"], reply["baseline"]
 
     def _ask_inductor(self, request: str) -> Message | None:
         try:

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
+from torch_kband.measure.blocks import in_blocks
+from torch_kband.measure.thresholds import has_threshold, tipped
 from torch_kband.measure.tolerance import Unusable
-from torch_kband.region.graph import Ref, Region, Step
-from torch_kband.region.run import run, step_operator
+from torch_kband.region.graph import Loop, Ref, Region, Step
+from torch_kband.region.run import Function, run, step_operator
 
 INDEX_ARGUMENTS = ("index", "indices", "target", "sorter")
 SORTED_ARGUMENTS = ("sorted_sequence", "boundaries")
@@ -52,14 +54,50 @@ def leaves_ties_open(step: Step) -> bool:
 
 
 def run_defined(
-    region: Region, inputs: Sequence[torch.Tensor], widen: torch.dtype | None = None, ties: Ties = Ties.AS_TORCH
+    region: Region,
+    inputs: Sequence[torch.Tensor],
+    widen: torch.dtype | None = None,
+    ties: Ties = Ties.AS_TORCH,
+    tip: bool = False,
 ) -> list[torch.Tensor]:
-    """As `run`, but raises `Unusable` before a step that on a GPU would end the process or give garbage."""
-    return run(region, inputs, widen, lambda step: partial(_call, region, step, ties, widen is torch.float64))
+    """As `run`, but raises `Unusable` before a step that on a GPU would end the process or give garbage.
+
+    With `tip`, a value within rounding of a threshold falls on its other side.
+    """
+
+    def operator_of(owner: Region, step: Step) -> Any:
+        if _is_guarded(owner, step):
+            return partial(_call, owner, step, ties, widen is torch.float64)
+        if tip and has_threshold(owner, step):
+            return partial(tipped, step_operator(step))
+        if widen and owner is not region and _is_idle_when_widened(owner, step):
+            return lambda tensor, **_: tensor
+        return step_operator(step)
+
+    def run_loop(loop: Loop, body: Function, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return in_blocks(loop, body, tensors, not any(_is_guarded(loop.body, step) for step in loop.body.steps))
+
+    return run(region, inputs, widen, operator_of, run_loop)
+
+
+def _is_guarded(region: Region, step: Step) -> bool:
+    divides = step.name in DIVISIONS and not step.results[0].dtype.is_floating_point
+    searches = any(name in SORTED_ARGUMENTS for name, _ in step.arguments)
+    return divides or searches or leaves_ties_open(step) or any(indexings(region, step))
+
+
+def _is_idle_when_widened(region: Region, step: Step) -> bool:
+    if step.name != "_to_copy" or any(other.name.startswith("as_strided") for other in region.steps):
+        return False
+    dtypes = (region.specs[next(step.refs()).number].dtype, step.results[0].dtype)
+    return all(dtype.is_floating_point and dtype.itemsize > 1 for dtype in dtypes)
 
 
 def check_indices(region: Region, inputs: Sequence[torch.Tensor]) -> None:
     """Raises `Unusable` if an index is out of range. Only the steps that make indices are run."""
+    if region.loops:  # any step may lead to an index, by way of a carry
+        run_defined(region, inputs)
+        return
     wanted = {ref.number for step in region.steps for ref, _, _ in indexings(region, step)}
     needed, count = set[Step](), len(region.specs)
     for step in reversed(region.steps):
@@ -74,7 +112,7 @@ def check_indices(region: Region, inputs: Sequence[torch.Tensor]) -> None:
         _check_indices(region, step, _named(step, args, kwargs))
         return [None] * len(step.results)
 
-    run(region, inputs, None, lambda step: partial(call, step))
+    run(region, inputs, None, lambda _, step: partial(call, step))
 
 
 def _named(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

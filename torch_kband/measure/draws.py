@@ -3,45 +3,15 @@
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
-from enum import Enum
 from functools import cached_property
 
 import torch
 
 from torch_kband.kernel.runner import copy_into
+from torch_kband.measure.catalogue import FALLBACKS, Draw
 from torch_kband.measure.ranges import Ranges, can_try, indices_fit, widest
 from torch_kband.measure.roles import GATES, MASKED, MASKS, WHOLE, Kind, Role, find_roles
 from torch_kband.region.graph import Region, TensorSpec
-
-
-class Draw(Enum):
-    REAL = "the real inputs"
-    FRESH = "fresh inputs"
-    SYNTHETIC = "synthetic inputs"
-    MASKS = "other masks"
-    WEAK = "weak decay"
-    STRONG = "strong decay"
-    EXTREME = "extreme decay"
-    UNIT = "rows of unit length"
-    POSITIVE = "positive inputs"
-    LARGE = "inputs 4 times as large"
-    HUGE = "inputs 64 times as large"
-    SMALL = "inputs 1024 times as small"
-    RAISED = "inputs with a high mean"
-    LOWERED = "inputs with a very low mean"
-    OPPOSED = "inputs whose means have opposite signs"
-    OPPOSED_PAIRS = "inputs whose means have opposite signs, in pairs"
-    REPEATED = "inputs with many equal values"
-    MASKED_OUT = "logits of which some are minus infinity"
-    FROM_THE_END = "negative indices, which count from the end"
-    FEW = "small integers, and the numbers that an input is tested against"
-    MANY = "integers up to the longest axis"
-    SIGNED = "integers and float masks of either sign"
-    WIDE = "large integers"
-
-
-# For formulas that diverge, or leave their domain, on normal values.
-FALLBACKS = (Draw.UNIT, Draw.POSITIVE)
 
 # For kernels that nobody derived. They show shortcuts that are harmless on mild data only.
 _SCALES = {Draw.LARGE: 4.0, Draw.HUGE: 64.0, Draw.SMALL: 2.0**-10}
@@ -76,9 +46,12 @@ class Drawer:
         self.region, self.device = region, device
         ranks = [len(spec.shape) for spec in region.inputs]
         self.real = real if real is not None and [x.dim() for x in real] == ranks else None
-        self.roles = find_roles(region, self.real)
+        self.roles = self._find_roles()
         self._longest = max((size for spec in region.inputs for size in spec.shape), default=1)
         self._generator = torch.Generator(device)
+
+    def _find_roles(self) -> list[Role]:
+        return find_roles(self.region, self.real)
 
     def variations(self) -> list[Draw]:
         """The draws that differ from the fresh one in gates or masks, the most telling first."""
@@ -156,7 +129,7 @@ class Drawer:
         spec, role = self.region.inputs[number], self.roles[number]
         shape = tuple(1 if stride == 0 else size for size, stride in zip(spec.shape, spec.strides))
         if real is not None:
-            real = _fit(real.float() if real.is_floating_point() else real, shape)
+            real = fitted(real.float() if real.is_floating_point() else real, shape)
         keep_real = draw not in (Draw.SYNTHETIC, *FALLBACKS)
         if draw in _DISCRETE and role.kind is Kind.INTEGER:
             return self._discrete(draw, shape, role, _within(range(-_WIDE_KEYS, _WIDE_KEYS), spec.dtype))
@@ -177,7 +150,7 @@ class Drawer:
             return values.masked_fill(self._uniform(shape) < _MASKED_SHARE, -torch.inf) if masks else values
         if role.kind in GATES and draw in _LOGITS:
             return self._gate(draw, shape, role)
-        if real is not None and keep_real and _is_varied(real):
+        if real is not None and keep_real and is_varied(real):
             return self._resample(real)
         if role.kind in GATES:
             return self._gate(draw, shape, role)
@@ -238,7 +211,7 @@ class Drawer:
 
     def _hard(self, draw: Draw, shape: tuple[int, ...], real: torch.Tensor | None, place: int) -> torch.Tensor:
         values, sign = self._normal(shape), 0
-        if real is not None and _is_varied(real):
+        if real is not None and is_varied(real):
             # Real inputs can be far milder now than later, so only their sign and a size above 1 are kept.
             sign = 1 if real.min() >= 0 else -1 if real.max() <= 0 else 0
             values = values * real.double().square().mean().sqrt().clamp(min=1).float()
@@ -310,11 +283,11 @@ def _power_below(size: int) -> int:
     return 1 << max(size.bit_length() - 1, 0)
 
 
-def _is_varied(values: torch.Tensor) -> bool:
+def is_varied(values: torch.Tensor) -> bool:
     return bool(values.isfinite().all() and values.min() < values.max())
 
 
-def _fit(values: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+def fitted(values: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     """Cut each axis to its new size, or repeat it up to that."""
     for axis, size in enumerate(shape):
         if size <= values.shape[axis]:

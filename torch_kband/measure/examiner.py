@@ -15,7 +15,8 @@ from torch_kband.measure import timing
 from torch_kband.measure.arena import Arena, StrayWrite
 from torch_kband.measure.cases import Case, Cases
 from torch_kband.measure.footprint import available_bytes, peak_bytes
-from torch_kband.measure.protocol import GateError, Resources
+from torch_kband.measure.loop_cases import LoopCases
+from torch_kband.measure.protocol import LOWER_BOUND, GateError, Resources
 from torch_kband.measure.reference import tf32
 from torch_kband.measure.session import Session, Tell
 from torch_kband.measure.tolerance import Fault
@@ -33,7 +34,7 @@ class Examiner(Session):
         super().__init__(folder, tell)
         self._runners: dict[tuple[Kernel, str], Runner] = {}
         with self.device_turn():
-            self._cases = Cases(self.task, memory_limit)
+            self._cases = (LoopCases if self.task.region.loops else Cases)(self.task, memory_limit)
             self._cases.quick()
         if self.on_gpu:
             from torch_kband.kernel.compiler import stream_getter, warm_up
@@ -86,7 +87,11 @@ class Examiner(Session):
             if peak_bytes(region) <= available_bytes(self.task.device):
                 work = partial(run, region, self._cases.quick()[0].inputs)
                 return {"milliseconds": clock(work), "baseline": "eager"}
-        return {"milliseconds": timing.eager_bound_milliseconds(region), "baseline": "lower bound"}
+        return {"milliseconds": timing.eager_bound_milliseconds(region), "baseline": LOWER_BOUND}
+
+    def unrolled_bound(self) -> Reply:
+        bound = timing.unrolled_bound_milliseconds(self.task.region, dict(self.task.inductor_options))
+        return {"milliseconds": bound, "baseline": LOWER_BOUND}
 
     def _check(self, kernel: Kernel, case: Case) -> float:
         with self._running(case.name):

@@ -5,18 +5,19 @@ import os
 
 import torch
 
-from torch_kband.region.graph import Region, Step
+from torch_kband.region.graph import Loop, Region, Step, TensorSpec
 from torch_kband.region.run import last_uses
+
+BLOCK_STEPS = 32  # of a loop, which the gate runs at a time
 
 
 def is_view(step: Step) -> bool:
-    return step.name == "_unsafe_view" or bool(step.operator.is_view)
+    return step.name == "_unsafe_view" or (not step.loop and bool(step.operator.is_view))
 
 
 def peak_bytes(region: Region, widen: torch.dtype | None = None) -> int:
     """The most memory alive at once in `run(region, inputs, widen)`."""
-    dtypes = [widen if widen and spec.dtype.is_floating_point else spec.dtype for spec in region.specs]
-    sizes = [math.prod(spec.shape) * dtype.itemsize for spec, dtype in zip(region.specs, dtypes)]
+    sizes = [_bytes(spec, widen) for spec in region.specs]
     owners = list(range(len(region.inputs)))
     births = [0] * len(owners)
     for position, step in enumerate(region.steps):
@@ -30,6 +31,10 @@ def peak_bytes(region: Region, widen: torch.dtype | None = None) -> int:
     for number in set(owners):
         changes[births[number]] += sizes[number]
         changes[deaths[number] + 1] -= sizes[number]
+    for position, step in enumerate(region.steps):
+        if loop := step.loop:
+            changes[position] += (working := _working_bytes(loop, widen))
+            changes[position + 1] -= working
     alive = peak = 0
     for change in changes:
         alive += change
@@ -37,11 +42,24 @@ def peak_bytes(region: Region, widen: torch.dtype | None = None) -> int:
     return peak
 
 
+def _bytes(spec: TensorSpec, widen: torch.dtype | None) -> int:
+    return math.prod(spec.shape) * (widen if widen and spec.dtype.is_floating_point else spec.dtype).itemsize
+
+
+def _working_bytes(loop: Loop, widen: torch.dtype | None) -> int:
+    """Beside its operands and results: a step, a copy of the carries, a block of the sequences, the rows unstacked."""
+    count, inputs = len(loop.carries), [_bytes(spec, widen) for spec in loop.body.inputs]
+    block = min(BLOCK_STEPS, loop.length) * sum(inputs[count : count + len(loop.sequences)])
+    rows = sum(_bytes(spec, widen) for spec in loop.step.results[count:])
+    return peak_bytes(loop.body, widen) + sum(inputs[:count]) + block + rows
+
+
 def eager_traffic_bytes(region: Region) -> int:
     """What eager has to read and write, one step at a time."""
-    steps = [step for step in region.steps if not is_view(step)]
+    steps = [step for step in region.steps if not is_view(step) and not step.loop]
     written = sum(spec.stored_bytes for step in steps for spec in step.results)
-    return written + sum(region.specs[ref.number].stored_bytes for step in steps for ref in set(step.refs()))
+    read = sum(region.specs[ref.number].stored_bytes for step in steps for ref in set(step.refs()))
+    return written + read + sum(loop.length * eager_traffic_bytes(loop.body) for loop in region.loops)
 
 
 def available_bytes(device: torch.device) -> int:

@@ -11,6 +11,7 @@ from torch_kband.region.graph import Region
 
 # Part of the cache key: raise it when the gate gets stricter, so that older verdicts are not trusted.
 GATE_VERSION = 2
+LOWER_BOUND = "lower bound"
 
 
 class GateError(Exception):
@@ -53,7 +54,7 @@ class Verdict:
     error: float | None = None
     milliseconds: float | None = None
     baseline_milliseconds: float | None = None
-    baseline: str | None = None  # "inductor", or what stood in: "eager" or "lower bound"
+    baseline: str | None = None  # "inductor", or what stood in: "eager", "lower bound" or a scaled time
 
     @property
     def wins(self) -> bool:

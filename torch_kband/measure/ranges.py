@@ -10,10 +10,12 @@ from torch_kband.measure.tolerance import Unusable
 from torch_kband.region.graph import Region
 
 Ranges = Mapping[int, range]  # by input number
+_LONGEST_LOOP = 256  # each trial runs it
 
 
 def can_try(region: Region, device: torch.device) -> bool:
-    return 2 * peak_bytes(region) <= available_bytes(device)
+    is_short = all(loop.length <= _LONGEST_LOOP for loop in region.loops)
+    return is_short and 2 * peak_bytes(region) <= available_bytes(device)
 
 
 def indices_fit(region: Region, inputs: list[torch.Tensor]) -> bool:

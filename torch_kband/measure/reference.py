@@ -1,8 +1,9 @@
 """The right answer on one draw: the whole region in float64 or, where that does not fit, sampled rows of it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,12 +12,15 @@ from torch_kband.measure.choices import ExpectedChoice, find_choices
 from torch_kband.measure.defined import Ties, run_defined
 from torch_kband.measure.draws import is_unbounded
 from torch_kband.measure.roles import MASKED, MASKS, Kind, Role
+from torch_kband.measure.thresholds import has_threshold
 from torch_kband.measure.tolerance import TF32_ROUNDING, Expected, ExpectedIntegers, Fault, Unusable, limits_for
 from torch_kband.region.graph import Region
 
 _NORMALISERS = frozenset({"_softmax", "_safe_softmax", "_log_softmax", "logsumexp", "amax"})
 _MOST_SCORES = 2  # each stays in memory to the end of the run
 _FILLS = 1e8  # a score of this size fills a masked place
+_LARGE, _MOST_SPREAD = 1e6, 1e4  # a loop diverges if a result passes the first, and the second times its median
+_SAMPLES = 1 << 16
 
 
 @contextmanager
@@ -73,7 +77,9 @@ def whole_reference(
 ) -> Reference:
     choices, count = find_choices(region), len(region.outputs)
     with_values = replace(region, outputs=(*region.outputs, *(choice.values for choice in choices.values())))
-    truths = run_defined(with_values, _exact(inputs, roles), torch.float64, ties)
+    truths = run_defined(with_values, inputs if region.loops else _exact(inputs, roles), torch.float64, ties)
+    if region.loops and not real and any(map(_diverges, truths[:count])):
+        raise Unusable("the recurrence diverges")
     reference: dict[int, Expected | ExpectedIntegers | ExpectedChoice] = {}
     for number, (truth, spec) in enumerate(zip(truths, region.output_specs)):
         if truth.numel() and spec.dtype.is_floating_point:
@@ -87,6 +93,9 @@ def whole_reference(
             raise Unusable("the values to choose from are not finite")
         if number in reference:
             reference[number] = ExpectedChoice(choice, truths[number], values, eager_values)
+    if region.loops and not hard:
+        _calibrate_loop(reference, region, inputs, eager, ties)
+        return {**reference}
     with tf32(False):
         if hard:
             single, least_noise = _disturbed(region, inputs, roles, ties)
@@ -98,6 +107,41 @@ def whole_reference(
         else:
             expected.calibrate(eager[number], single[number])
     return {**reference}
+
+
+def _diverges(truth: torch.Tensor) -> bool:
+    """The last steps of a growing state would set a scale at which no error in the others shows."""
+    if not (truth.is_floating_point() and truth.numel()):
+        return False
+    sizes = truth.abs().nan_to_num_(0, 0).flatten()
+    largest = float(sizes.max())
+    sample = sizes[:: len(sizes) // _SAMPLES | 1]
+    return largest > _LARGE and not largest <= _MOST_SPREAD * float(sample[sample > 0].median())
+
+
+def _calibrate_loop(
+    reference: Mapping[int, Expected | ExpectedIntegers | ExpectedChoice],
+    region: Region,
+    inputs: Sequence[torch.Tensor],
+    eager: list[torch.Tensor],
+    ties: Ties,
+) -> None:
+    graphs = (region, *(loop.body for loop in region.loops))
+    jumps = any(has_threshold(graph, step) for graph in graphs for step in graph.steps)
+    tipped = run_defined(region, inputs, torch.float64, ties, tip=True) if jumps else None
+    is_wide = all(x.dtype.itemsize >= 4 for graph in graphs for x in graph.specs if x.dtype.is_floating_point)
+
+    @cache
+    def single() -> list[torch.Tensor]:
+        with tf32(False):
+            return eager if is_wide and not region.allow_tf32 else run_defined(region, inputs, torch.float32, ties)
+
+    for number, expected in reference.items():
+        if isinstance(expected, ExpectedChoice):
+            expected.calibrate(eager[number], eager[number])
+        else:
+            own = partial(lambda number: single()[number], number)
+            expected.calibrate_loop(eager[number], own, tipped[number] if tipped else None)
 
 
 def _disturbed(

@@ -14,10 +14,10 @@ MASKED = -1e4  # an added value at or below this one stands for minus infinity
 WHOLE = 0  # in place of an axis, which is counted from the end
 
 _COPIES = frozenset({"_to_copy", "clone", "repeat", "constant_pad_nd"})
-_CONTRACTIONS = PRODUCTS | {"sum"}
-_EXPONENTIALS = frozenset({"exp", "exp2", "_softmax", "_safe_softmax", "_log_softmax", "logsumexp", "logcumsumexp"})
+CONTRACTIONS = PRODUCTS | {"sum"}
+EXPONENTIALS = frozenset({"exp", "exp2", "_softmax", "_safe_softmax", "_log_softmax", "logsumexp", "logcumsumexp"})
 _RANKINGS = frozenset({"topk", "sort", "argmax", "max", "amax"})
-_SQUASHES = frozenset({"sigmoid", "log_sigmoid_forward", "softplus"})
+SQUASHES = frozenset({"sigmoid", "log_sigmoid_forward", "softplus"})
 _ORDERINGS = frozenset(
     {"topk", "sort", "argmax", "argmin", "max", "min", "median", "kthvalue", "mode", "cummax", "cummin"}
     | {"searchsorted", "bucketize"}
@@ -34,6 +34,9 @@ class Kind(Enum):
     BIAS = auto()  # added to scores, so minus infinity in it masks
     INDEX = auto()
     INTEGER = auto()
+    KEY = auto()  # in a loop: a vector or matrix that the state is read with, and that feeds back into it
+    STRENGTH = auto()  # in a loop: how much of what was read feeds back, from 0 to 1
+    STATE = auto()  # what a loop starts from
 
 
 GATES = (Kind.LOG_GATE, Kind.GATE, Kind.GATE_LOGIT)
@@ -57,7 +60,7 @@ class Role:
 
 
 def find_roles(region: Region, real: Sequence[torch.Tensor] | None) -> list[Role]:
-    flow = _Flow(region)
+    flow = Flow(region)
     roles = [_role(flow, number, real[number] if real else None) for number in range(len(region.inputs))]
     return [
         replace(role, logit=_is_logit(flow, n), ranked=_is_ranked(flow, n), ascending=_is_searched(flow, n))
@@ -65,7 +68,7 @@ def find_roles(region: Region, real: Sequence[torch.Tensor] | None) -> list[Role
     ]
 
 
-class _Flow:
+class Flow:
     """Which steps a tensor's values reach."""
 
     def __init__(self, region: Region) -> None:
@@ -76,7 +79,7 @@ class _Flow:
         for step in region.steps:
             reads, results = {ref.number for ref in step.refs()}, range(count, count + len(step.results))
             self.steps.append((step, reads, results))
-            if step.name in _CONTRACTIONS or reads & self.contracted:
+            if step.name in CONTRACTIONS or reads & self.contracted:
                 self.contracted.update(results)
             count = results.stop
 
@@ -91,17 +94,17 @@ class _Flow:
         return reached, tensors
 
     def direct(self, number: int) -> tuple[list[Step], set[int]]:
-        return self.follow(number, lambda step, _: _moves_only(step))
+        return self.follow(number, lambda step, _: moves_only(step))
 
     def meets_scores(self, step: Step) -> bool:
         return any(ref.number in self.contracted for ref in step.refs())
 
 
-def _moves_only(step: Step) -> bool:
+def moves_only(step: Step) -> bool:
     return is_view(step) or step.name in _COPIES
 
 
-def _role(flow: _Flow, number: int, real: torch.Tensor | None) -> Role:
+def _role(flow: Flow, number: int, real: torch.Tensor | None) -> Role:
     dtype = flow.region.inputs[number].dtype
     if dtype == torch.bool:
         return Role(Kind.MASK)
@@ -111,11 +114,11 @@ def _role(flow: _Flow, number: int, real: torch.Tensor | None) -> Role:
     low, high = values.min().item(), values.max().item()
     users = flow.direct(number)[0]
     tested = any(step.name in ("eq", "ne") or step.results[0].dtype == torch.bool for step in users)
-    only_tested = tested and all(_moves_only(step) or step.results[0].dtype == torch.bool for step in users)
+    only_tested = tested and all(moves_only(step) or step.results[0].dtype == torch.bool for step in users)
     if only_tested or (low < high and bool(((values == 0) | (values == 1)).all())):
         return Role(Kind.MASK, compared=_compared(users))
-    onward = {step.name for step in flow.follow(number, lambda step, _: step.name not in _CONTRACTIONS)[0]}
-    if onward & _EXPONENTIALS and any(step.name == "add" and flow.meets_scores(step) for step in users):
+    onward = {step.name for step in flow.follow(number, lambda step, _: step.name not in CONTRACTIONS)[0]}
+    if onward & EXPONENTIALS and any(step.name == "add" and flow.meets_scores(step) for step in users):
         return Role(Kind.BIAS)
     gate = _gate_role(flow, number, onward, low, high)
     if gate is not None:
@@ -126,40 +129,40 @@ def _role(flow: _Flow, number: int, real: torch.Tensor | None) -> Role:
     if any(step.name in ("mul", "pow") and len(set(step.refs())) > 1 for step in users):
         if 0 <= low < high <= 1:
             return Role(Kind.GATE)
-        if high < 0 and onward & _EXPONENTIALS:
+        if high < 0 and onward & EXPONENTIALS:
             return Role(Kind.LOG_GATE)
     return Role(Kind.DATA)
 
 
-def _is_logit(flow: _Flow, number: int) -> bool:
-    ends = _EXPONENTIALS | _RANKINGS
-    names = {step.name for step in flow.follow(number, lambda step, _: step.name not in ends | _CONTRACTIONS)[0]}
-    return bool(names & ends) and names.isdisjoint(_CONTRACTIONS)
+def _is_logit(flow: Flow, number: int) -> bool:
+    ends = EXPONENTIALS | _RANKINGS
+    names = {step.name for step in flow.follow(number, lambda step, _: step.name not in ends | CONTRACTIONS)[0]}
+    return bool(names & ends) and names.isdisjoint(CONTRACTIONS)
 
 
-def _gate_role(flow: _Flow, number: int, onward: set[str], low: float, high: float) -> Role | None:
+def _gate_role(flow: Flow, number: int, onward: set[str], low: float, high: float) -> Role | None:
     size = torch.Size(flow.region.inputs[number].shape).numel()
 
     def stays_a_gate(step: Step, reads: set[int]) -> bool:
         # Past a contraction, or a broadcast against another tensor, the values are scores or a state.
         grows = len(reads) > 1 and torch.Size(step.results[0].shape).numel() > size
-        return not (grows or step.name in _CONTRACTIONS or flow.meets_scores(step))
+        return not (grows or step.name in CONTRACTIONS or flow.meets_scores(step))
 
     names = [step.name for step in flow.follow(number, stays_a_gate)[0] if not flow.meets_scores(step)]
-    accumulated = "cumprod" in names or ("cumsum" in names and bool(onward & _EXPONENTIALS))
+    accumulated = "cumprod" in names or ("cumsum" in names and bool(onward & EXPONENTIALS))
     # An exponential that goes on into a matrix product is a feature map.
     per_step = bool({"exp", "exp2", "sigmoid"} & set(names)) and PRODUCTS.isdisjoint(names)
     if not (accumulated or per_step):
         return None
-    first = next(name for name in names if name in (*_SQUASHES, "log", "log2", "cumprod", "cumsum", "exp", "exp2"))
+    first = next(name for name in names if name in (*SQUASHES, "log", "log2", "cumprod", "cumsum", "exp", "exp2"))
     if first in ("log", "log2", "cumprod"):
         return Role(Kind.GATE)
-    if first in _SQUASHES or low < 0 < high:
+    if first in SQUASHES or low < 0 < high:
         return Role(Kind.GATE_LOGIT)
     return Role(Kind.LOG_GATE, sign=1 if high > 0 or (low == 0 and "neg" in names) else -1, summed=accumulated)
 
 
-def _integer_role(flow: _Flow, number: int) -> Role:
+def _integer_role(flow: Flow, number: int) -> Role:
     def stays_integer(step: Step, _: set[int]) -> bool:
         return not step.results[0].dtype.is_floating_point and step.results[0].dtype != torch.bool
 
@@ -193,7 +196,7 @@ def _compared(steps: list[Step]) -> tuple[float, ...]:
     return tuple(sorted({x for x in numbers if isinstance(x, int | float) and abs(x) < 2**62}))
 
 
-def _overwrites(flow: _Flow, step: Step) -> bool:
+def _overwrites(flow: Flow, step: Step) -> bool:
     """Whether it is undefined which value a repeated index leaves."""
     named = dict(step.arguments)
     if step.name not in _OVERWRITES or named.get("accumulate") or named.get("reduce"):
@@ -205,23 +208,23 @@ def _overwrites(flow: _Flow, step: Step) -> bool:
     return not any(maker.name.startswith(("ones", "zeros", "full", "new_")) for maker in makers)
 
 
-def _overwritten_axis(flow: _Flow, step: Step) -> int:
+def _overwritten_axis(flow: Flow, step: Step) -> int:
     shape = flow.region.specs[next(indexings(flow.region, step))[0].number].shape or (1,)
     return dict(step.arguments)["dim"] % len(shape) - len(shape) if step.name == "scatter" else WHOLE
 
 
-def _is_ranked(flow: _Flow, number: int) -> bool:
+def _is_ranked(flow: Flow, number: int) -> bool:
     whole = not flow.region.inputs[number].dtype.is_floating_point
 
     def stays_a_key(step: Step, _: set[int]) -> bool:
         dtype = step.results[0].dtype
-        return step.name not in _CONTRACTIONS and dtype != torch.bool and dtype.is_floating_point != whole
+        return step.name not in CONTRACTIONS and dtype != torch.bool and dtype.is_floating_point != whole
 
     steps = flow.follow(number, stays_a_key)[0]
     return any(step.name in _ORDERINGS and not flow.meets_scores(step) for step in steps)
 
 
-def _is_searched(flow: _Flow, number: int) -> bool:
+def _is_searched(flow: Flow, number: int) -> bool:
     steps, tensors = flow.direct(number)
     searched = [dict(step.arguments).get(name) for step in steps for name in SORTED_ARGUMENTS]
     return any(isinstance(ref, Ref) and ref.number in tensors for ref in searched)

@@ -11,9 +11,11 @@ from pathlib import Path
 
 import torch
 
-from torch_kband.measure.draws import Draw, Drawer
+from torch_kband.measure.catalogue import Draw
+from torch_kband.measure.loop_draws import drawer_for
 from torch_kband.measure.protocol import Task
 from torch_kband.measure.serve import Message
+from torch_kband.region.graph import Region
 
 TASK_FILE = "task.pt"
 
@@ -29,10 +31,10 @@ class Session:
         if self.on_gpu:
             torch.cuda.set_device(self.task.device)
 
-    def fresh_inputs(self) -> list[torch.Tensor]:
+    def fresh_inputs(self, region: Region | None = None) -> list[torch.Tensor]:
         task = self.task
         real = None if task.real_inputs is None else [x.to(task.device) for x in task.real_inputs]
-        return Drawer(task.region, real, task.device).draw(Draw.FRESH)
+        return drawer_for(region or task.region, real, task.device).draw(Draw.FRESH)
 
     @contextmanager
     def device_turn(self) -> Iterator[None]:

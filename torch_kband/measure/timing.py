@@ -2,13 +2,14 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from torch_kband.measure.footprint import eager_traffic_bytes
 from torch_kband.measure.protocol import Resources
+from torch_kband.measure.unrolled import overhead_milliseconds
 from torch_kband.region.graph import Region
 
 GPU_TIME_MILLISECONDS = 60.0
@@ -85,6 +86,11 @@ def memory_floor_milliseconds(region: Region) -> float:
 def eager_bound_milliseconds(region: Region) -> float:
     """What eager would take at least, on a card like this one with memory enough."""
     return eager_traffic_bytes(region) / _bytes_a_millisecond()
+
+
+def unrolled_bound_milliseconds(region: Region, options: Mapping[str, Any]) -> float:
+    """What Inductor's code for a region with loops would take at least."""
+    return max(memory_floor_milliseconds(region), overhead_milliseconds(region, options))
 
 
 def resources(registers: int, shared_bytes: int, threads: int, spills: int) -> Resources:

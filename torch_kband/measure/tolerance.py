@@ -1,6 +1,7 @@
 """How far one output may be from the truth."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,7 @@ from torch_kband.region.graph import Region
 EAGER_MULTIPLE = 4
 GROSS = 0.25  # an error this large, at the element's scale, is no rounding: the value is lost
 _ANY_FINITE = 1e300
+_MOST_UNDECIDED = 1 / 16  # of the elements may hang on a value within rounding of a threshold
 _FILL = -6e4  # a lowest value under this one fills masked places, and says nothing of the scale
 
 
@@ -19,6 +21,10 @@ class Fault(Exception):
 
 class Unusable(Exception):
     """Why a draw can tell nothing about a kernel."""
+
+
+class IllConditioned(Unusable):
+    """The formula magnifies its own roundings on a draw."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +114,21 @@ class Expected:
         if either.any():
             self._eager, self._either = eager, either
 
+    def calibrate_loop(
+        self, eager: torch.Tensor, single: Callable[[], torch.Tensor], tipped: torch.Tensor | None
+    ) -> None:
+        """A loop destroys no rows, so eager's values excuse nothing. Only `tipped` is as right as the truth."""
+        if tipped is not None:
+            tipped = torch.atleast_1d(tipped)
+            self._eager, self._either = tipped, self._gap(tipped, self.truth) > 0
+            _refuse_undecided(self._relative(self._gap(tipped, self.truth)) > self.limits.floor.largest)
+        errors = self._errors(self._least_gap(eager))
+        # Eager is no more exact than float32, so a good eager result spares that run.
+        room = self.limits.cap.times(1 / EAGER_MULTIPLE)
+        if not (errors.within(room) or self._errors(self._least_gap(single())).within(room)):
+            raise IllConditioned("the recurrence is chaotic, or too ill-conditioned in float32")
+        self.bound = self.limits.around(errors)
+
     def calibrate_hard(self, eager: torch.Tensor, nudged: torch.Tensor, least: float) -> None:
         """On a hard draw, rounding alone can move a result far. `nudged` is the result for inputs one rounding off."""
         both = [self._errors(self._gap(torch.atleast_1d(x), self.truth)) for x in (eager, nudged)]
@@ -121,9 +142,7 @@ class Expected:
     def check(self, output: torch.Tensor) -> float:
         """The relative RMS error, or a `Fault`."""
         output = torch.atleast_1d(output)
-        gap = self._gap(output, self.truth)
-        if self._eager is not None and self._either is not None:
-            gap = torch.where(self._either, gap.minimum(self._gap(output, self._eager.double())), gap)
+        gap = self._least_gap(output)
         errors = self._errors(gap)
         if errors.within(self.bound):
             return errors.rms
@@ -134,6 +153,13 @@ class Expected:
             f"(bound {most}): at {list(place)} it is {output[place].item():.6g}, "
             f"not {self.truth[place].item():.6g}"
         )
+
+    def _least_gap(self, values: torch.Tensor) -> torch.Tensor:
+        values = torch.atleast_1d(values)
+        gap = self._gap(values, self.truth)
+        if self._eager is not None and self._either is not None:
+            gap = torch.where(self._either, gap.minimum(self._gap(values, self._eager.double())), gap)
+        return gap
 
     def _gap(self, values: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         values = values.double()
@@ -156,6 +182,11 @@ class Expected:
         return over.any(-1, keepdim=True) if over.dim() > 1 else over
 
 
+def _refuse_undecided(differs: torch.Tensor) -> None:
+    if differs.sum() > _MOST_UNDECIDED * differs.numel():
+        raise IllConditioned("too much of the result hangs on values within rounding of a threshold")
+
+
 class ExpectedIntegers:
     """Equal to the truth or, where rounding breaks a tie the other way, to eager."""
 
@@ -165,6 +196,12 @@ class ExpectedIntegers:
 
     def calibrate(self, eager: torch.Tensor, single: torch.Tensor) -> None:
         self._eager = eager
+
+    def calibrate_loop(
+        self, eager: torch.Tensor, single: Callable[[], torch.Tensor], tipped: torch.Tensor | None
+    ) -> None:
+        self._eager = single() if tipped is None else tipped
+        _refuse_undecided(self._eager != self.truth)
 
     def check(self, output: torch.Tensor) -> float:
         wrong = (output != self.truth) & (output != self._eager)

@@ -25,7 +25,7 @@ def main() -> None:
         elif request == "open_baseline":
             from torch_kband.measure.baseline import InductorSession
 
-            session = InductorSession(arguments[0], server.send)
+            session = InductorSession(arguments[0], server.send, *arguments[1:])
         elif request == "close":
             session = None
             release_memory()

@@ -1,14 +1,16 @@
 """A region as short, runnable PyTorch, for a person or a model to read."""
 
 import inspect
+import itertools
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from torch_kband.region.graph import Here, Ref, Region, Step, TensorSpec, TorchName, dtype_name
+from torch_kband.region.graph import Here, Loop, Ref, Region, Step, TensorSpec, TorchName, dtype_name
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "mm": "@"}
 _SIGNS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
@@ -37,7 +39,8 @@ class _Value:
 
 def listing(region: Region) -> str:
     """A module that defines `region(in0, ...)`, which returns a tuple with the values that `run` gives."""
-    return _Writer(region).module()
+    inputs = [_Value(f"in{number}", spec.shape) for number, spec in enumerate(region.inputs)]
+    return _Writer(region, inputs, itertools.count()).module()
 
 
 def _kind(shape: tuple[int, ...], dtype: torch.dtype) -> str:
@@ -56,24 +59,48 @@ def _is_default(value: Any, parameter: Any) -> bool:
 
 
 class _Writer:
-    def __init__(self, region: Region) -> None:
-        self.region = region
-        self.values = [_Value(f"in{number}", spec.shape) for number, spec in enumerate(region.inputs)]
+    def __init__(self, region: Region, inputs: list[_Value], numbers: Iterator[int]) -> None:
+        self.region, self.values, self.numbers = region, inputs, numbers
         self.uses = Counter([*(ref for step in region.steps for ref in step.refs()), *region.outputs])
         self.keeps_strides = any(step.name.startswith("as_strided") for step in region.steps)
         self.lines: list[str] = []
-        self.names = 0
 
     def module(self) -> str:
         region = self.region
         head = [f"def region({', '.join(value.text for value in self.values)}):"]
         head += [_described(f"in{number}", spec) for number, spec in enumerate(region.inputs)]
         head += [_described(f"out{number}", spec) for number, spec in enumerate(region.output_specs)]
-        for step in region.steps:
-            self.values += self._results(step)
-        outputs = ", ".join(map(self._text, region.outputs))
+        outputs = ", ".join(self._written())
         end = f"    return ({outputs}{',' * (len(region.outputs) == 1)})"
         return "\n".join(["import torch", "", "", *head, *self.lines, end, ""])
+
+    def _written(self) -> list[str]:
+        """Adds the lines of all steps, and gives the outputs."""
+        for step in self.region.steps:
+            self.values += self._loop(loop) if (loop := step.loop) else self._results(step)
+        return [self._text(ref) for ref in self.region.outputs]
+
+    def _loop(self, loop: Loop) -> list[_Value]:
+        specs, count = loop.step.results, len(loop.carries)
+        names = [f"{'state' if n < count else 'rows'}{next(self.numbers)}" for n in range(len(specs))]
+        starts = [*map(self._text, loop.carries), *["[]"] * (len(specs) - count)]
+        sequences, shared = ([self._variable(ref) for ref in refs] for refs in (loop.sequences, loop.shared))
+        for name, start, spec in zip(names, starts, loop.body.output_specs):
+            self.lines.append(f"    {name} = {start}  # {'of ' * (start == '[]')}{_kind(spec.shape, spec.dtype)}")
+        inputs = zip([*names[:count], *(f"{name}[t]" for name in sequences), *shared], loop.body.inputs)
+        body = _Writer(loop.body, [_Value(text, spec.shape) for text, spec in inputs], self.numbers)
+        results = body._written()
+        body.lines += [f"    {name}.append({row})" for name, row in zip(names[count:], results[count:])]
+        if count:  # at once, since one may be made of another
+            body.lines.append(f"    {', '.join(names[:count])} = {', '.join(results[:count])}")
+        self.lines += [f"    for t in range({loop.length}):", *(f"    {line}" for line in body.lines)]
+        for name, spec in zip(names[count:], specs[count:]):
+            self.lines.append(f"    {name} = torch.stack({name})  # {_kind(spec.shape, spec.dtype)}")
+        return [_Value(name, spec.shape) for name, spec in zip(names, specs)]
+
+    def _variable(self, ref: Ref) -> str:
+        text = self._text(ref)
+        return text if text.isidentifier() else self._named(text, [self.region.specs[ref.number]])[0].text
 
     def _results(self, step: Step) -> list[_Value]:
         if not self.keeps_strides and self._keeps_order(step):
@@ -88,8 +115,7 @@ class _Writer:
         return self._named(text if is_single or len(step.results) > 1 else f"{text}[0]", list(step.results))
 
     def _named(self, text: str, specs: list[TensorSpec]) -> list[_Value]:
-        values = [_Value(f"t{self.names + number}", spec.shape) for number, spec in enumerate(specs)]
-        self.names += len(specs)
+        values = [_Value(f"t{next(self.numbers)}", spec.shape) for spec in specs]
         kinds = [_kind(spec.shape, spec.dtype) for spec in specs]
         comment = kinds[0] if len(set(kinds)) == 1 else ", ".join(kinds)
         self.lines.append(f"    {', '.join(value.text for value in values)} = {text}  # {comment}")

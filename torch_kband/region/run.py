@@ -1,13 +1,19 @@
 """Running a region as PyTorch does."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from operator import getitem
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from torch_kband.region.graph import Here, Loop, Ref, Region, Step, TorchName
+
+Function = Callable[[Iterable[torch.Tensor]], list[torch.Tensor]]
+OperatorOf = Callable[[Region, Step], Any]  # for a step in a loop, the region is the body
+RunLoop = Callable[[Loop, Function, Sequence[torch.Tensor]], list[torch.Tensor]]
 
 
 def call_arguments(
@@ -56,56 +62,98 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(previous)
 
 
-def run(
-    region: Region,
-    inputs: Sequence[torch.Tensor],
-    widen: torch.dtype | None = None,
-    operator_of: Callable[[Step], Any] | None = None,
-) -> list[torch.Tensor]:
-    """Eager results. With `widen`, floating inputs and every inner cast use that dtype instead."""
-    device = inputs[0].device
-    live = {number: x.to(widen) if widen and x.is_floating_point() else x for number, x in enumerate(inputs)}
-    last, count = last_uses(region), len(inputs)
-    with torch.no_grad(), _default_dtype(widen or torch.get_default_dtype()):
-        for position, step in enumerate(region.steps):
-            if loop := step.loop:
-                results = _run_loop(loop, [live[ref.number] for ref in step.refs()], widen, operator_of)
-            else:
-                args, kwargs = call_arguments(step, lambda ref: live[ref.number], device, widen)
-                results = (operator_of or step_operator)(step)(*args, **kwargs)
-                del args, kwargs
-            live.update(enumerate(results if isinstance(results, tuple | list) else [results], count))
-            count += len(step.results)
-            del results
-            for number in [number for number in live if last.get(number, -1) <= position]:
-                del live[number]
-    return [live[ref.number] for ref in region.outputs]
-
-
-def _run_loop(
-    loop: Loop, tensors: list[torch.Tensor], widen: torch.dtype | None, operator_of: Callable[[Step], Any] | None
-) -> list[torch.Tensor]:
+def in_turn(loop: Loop, body: Function, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The results of a loop over these carries, sequences and shared tensors. It changes no tensor in place."""
     count, fixed = len(loop.carries), len(loop.carries) + len(loop.sequences)
     carries, rows = tensors[:count], []
     for t in range(loop.length):
-        results = run(
-            loop.body, [*carries, *(x[t] for x in tensors[count:fixed]), *tensors[fixed:]], widen, operator_of
-        )
+        results = body([*carries, *(x[t] for x in tensors[count:fixed]), *tensors[fixed:]])
         carries = results[:count]
         rows.append(results[count:])
     return [*(x.contiguous() for x in carries), *(torch.stack(column).contiguous() for column in zip(*rows))]
 
 
+def run(
+    region: Region,
+    inputs: Sequence[torch.Tensor],
+    widen: torch.dtype | None = None,
+    operator_of: OperatorOf | None = None,
+    run_loop: RunLoop = in_turn,
+) -> list[torch.Tensor]:
+    """Eager results. With `widen`, floating inputs and every inner cast use that dtype instead."""
+    function = _decoded(region, inputs[0].device, widen, operator_of or (lambda _, step: step_operator(step)), run_loop)
+    with torch.no_grad(), _default_dtype(widen or torch.get_default_dtype()):
+        return function(x.to(widen) if widen and x.is_floating_point() else x for x in inputs)
+
+
+def _decoded(
+    region: Region, device: torch.device, widen: torch.dtype | None, operator_of: OperatorOf, run_loop: RunLoop
+) -> Function:
+    """All that does not depend on the tensors is done here, so a loop pays for it once."""
+    last, count = last_uses(region), len(region.inputs)
+    calls: list[tuple[Any, list[Any], dict[str, Any], int]] = []
+    dying: list[list[int]] = [[] for _ in range(len(region.steps) + 1)]
+    for number in range(count):
+        dying[last.get(number, 0)].append(number)
+    for position, step in enumerate(region.steps):
+        if loop := step.loop:
+            body = _decoded(loop.body, device, widen, operator_of, run_loop)
+            calls.append((partial(run_loop, loop, body), [list(step.refs())], {}, count))
+        else:
+            calls.append((operator_of(region, step), *call_arguments(step, lambda ref: ref, device, widen), count))
+        for number in range(count, count + len(step.results)):
+            dying[last.get(number, position)].append(number)
+        count += len(step.results)
+
+    def function(inputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        live = dict(enumerate(inputs))
+        for (operator, args, kwargs, first), dead in zip(calls, dying):
+            results = operator(*[_bound(x, live) for x in args], **{k: _bound(x, live) for k, x in kwargs.items()})
+            live.update(enumerate(results if isinstance(results, tuple | list) else [results], first))
+            del results
+            for number in dead:
+                live.pop(number, None)
+        return [live[ref.number] for ref in region.outputs]
+
+    return function
+
+
+def _bound(value: Any, live: dict[int, torch.Tensor]) -> Any:
+    if type(value) is list:
+        return [live[item.number] if type(item) is Ref else item for item in value]
+    return live[value.number] if type(value) is Ref else value
+
+
 def as_module(region: Region, device: torch.device) -> torch.fx.GraphModule:
-    """The region as an FX module that returns a tuple, for Inductor or for reading."""
+    """The region as an FX module that returns a tuple, for Inductor or for reading. Loops are unrolled."""
     graph = torch.fx.Graph()
-    nodes = [graph.placeholder(f"in{number}") for number in range(len(region.inputs))]
+    inputs = [graph.placeholder(f"in{number}") for number in range(len(region.inputs))]
+    graph.output(tuple(_emitted(graph, region, inputs, device)))
+    return torch.fx.GraphModule(torch.nn.Module(), graph)
+
+
+def _emitted(graph: torch.fx.Graph, region: Region, inputs: list[Node], device: torch.device) -> list[Node]:
+    nodes = list(inputs)
     for step in region.steps:
+        if loop := step.loop:
+            nodes.extend(_unrolled(graph, loop, [nodes[ref.number] for ref in step.refs()], device))
+            continue
         args, kwargs = call_arguments(step, lambda ref: nodes[ref.number], device)
         node = graph.call_function(step_operator(step), tuple(args), kwargs)
         if [str(result.type) for result in step.operator._schema.returns] == ["Tensor"]:
             nodes.append(node)
         else:
             nodes.extend(graph.call_function(getitem, (node, part)) for part in range(len(step.results)))
-    graph.output(tuple(nodes[ref.number] for ref in region.outputs))
-    return torch.fx.GraphModule(torch.nn.Module(), graph)
+    return [nodes[ref.number] for ref in region.outputs]
+
+
+def _unrolled(graph: torch.fx.Graph, loop: Loop, operands: list[Node], device: torch.device) -> list[Node]:
+    aten, count, fixed = torch.ops.aten, len(loop.carries), len(loop.carries) + len(loop.sequences)
+    carries, rows = operands[:count], []
+    for t in range(loop.length):
+        slices = [graph.call_function(aten.select.int, (x, 0, t)) for x in operands[count:fixed]]
+        results = _emitted(graph, loop.body, [*carries, *slices, *operands[fixed:]], device)
+        carries = results[:count]
+        rows.append(results[count:])
+    stacked = [graph.call_function(aten.stack.default, (list(column),)) for column in zip(*rows)]
+    return [graph.call_function(aten.contiguous.default, (x,)) for x in (*carries, *stacked)]

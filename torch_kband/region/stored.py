@@ -1,4 +1,4 @@
-"""A region as JSON. What is read back may come from anywhere, so it can name only plain ATen operators."""
+"""A region as JSON. What is read back may come from anywhere, so it holds only plain ATen calls and flat loops."""
 
 import math
 from collections.abc import Mapping
@@ -6,28 +6,22 @@ from typing import Any
 
 import torch
 
-from torch_kband.region.graph import Here, Ref, Region, Step, TensorSpec, TorchName, dtype_name
+from torch_kband.region.graph import LOOP, Here, Loop, Ref, Region, Step, TensorSpec, TorchName, dtype_name
 
 FORMAT = 1
 # They return tensors and write to no argument, yet reach files, the terminal or memory outside their operands.
 _WITH_EFFECTS = frozenset({"from_file", "_reshape_alias", "_reshape_alias_copy", "_functional_assert_async"})
+_LOOP_OPERANDS = ("carries", "sequences", "shared")
+_LONGEST_LOOP = 2**31
 
 
 def to_json(region: Region) -> dict[str, Any]:
     """Strict JSON: it holds no infinity and no NaN."""
-    steps = [
-        {
-            "operator": f"{step.name}.{step.overload}",
-            "arguments": [[name, _encoded(value)] for name, value in step.arguments],
-            "results": [_encoded_spec(spec) for spec in step.results],
-        }
-        for step in region.steps
-    ]
     return {
         "format": FORMAT,
         "key": region.key,
         "inputs": [_encoded_spec(spec) for spec in region.inputs],
-        "steps": steps,
+        "steps": [_encoded_step(step) for step in region.steps],
         "outputs": [ref.number for ref in region.outputs],
         "allow_tf32": region.allow_tf32,
     }
@@ -36,22 +30,11 @@ def to_json(region: Region) -> dict[str, Any]:
 def from_json(data: Mapping[str, Any]) -> Region:
     """Raises ValueError if the data is damaged, or names anything but a functional ATen operator."""
     try:
-        if data["format"] != FORMAT:
-            raise ValueError(f"it has format {data['format']!r}, and this kband reads format {FORMAT}")
-        inputs, steps = tuple(map(_spec, data["inputs"])), list[Step]()
-        count = len(inputs)
-        for step in data["steps"]:
-            steps.append(_step(step, count))
-            count += len(steps[-1].results)
-        outputs = tuple(_ref(number, count) for number in data["outputs"])
-        region = Region(inputs, tuple(steps), outputs, _typed(data["allow_tf32"], bool))
-        if region.key != data["key"]:
-            raise ValueError("its content does not match its key")
+        return _region(data, in_loop=False)
     except KeyError as error:
         raise ValueError(f"not a stored region: {error} is missing") from None
     except (TypeError, ValueError) as error:
         raise ValueError(f"not a stored region: {error}") from None
-    return region
 
 
 def is_functional(name: str, overload: str) -> bool:
@@ -64,6 +47,17 @@ def is_functional(name: str, overload: str) -> bool:
     gives_tensors = bool(schema.returns) and all("Tensor" in str(result.type) for result in schema.returns)
     is_random = torch.Tag.nondeterministic_seeded in tags
     return gives_tensors and not (schema.is_mutable or is_random or name in _WITH_EFFECTS)
+
+
+def _encoded_step(step: Step) -> dict[str, Any]:
+    if loop := step.loop:
+        operands = {name: [ref.number for ref in getattr(loop, name)] for name in _LOOP_OPERANDS}
+        return {"operator": LOOP, "body": to_json(loop.body), **operands, "length": loop.length}
+    return {
+        "operator": f"{step.name}.{step.overload}",
+        "arguments": [[name, _encoded(value)] for name, value in step.arguments],
+        "results": [_encoded_spec(spec) for spec in step.results],
+    }
 
 
 def _encoded_spec(spec: TensorSpec) -> dict[str, Any]:
@@ -110,6 +104,39 @@ def _ref(number: Any, count: int) -> Ref:
     if not 0 <= _typed(number, int) < count:
         raise ValueError(f"tensor {number} is used before it is made")
     return Ref(number)
+
+
+def _region(data: Any, in_loop: bool) -> Region:
+    if data["format"] != FORMAT:
+        raise ValueError(f"it has format {data['format']!r}, and this kband reads format {FORMAT}")
+    inputs, steps = tuple(map(_spec, data["inputs"])), list[Step]()
+    specs = list(inputs)
+    for step in data["steps"]:
+        if step["operator"] == LOOP and in_loop:
+            raise ValueError("a loop holds another loop")
+        steps.append(_loop(step, specs).step if step["operator"] == LOOP else _step(step, len(specs)))
+        specs += steps[-1].results
+    outputs = tuple(_ref(number, len(specs)) for number in data["outputs"])
+    region = Region(inputs, tuple(steps), outputs, _typed(data["allow_tf32"], bool))
+    if region.key != data["key"]:
+        raise ValueError("its content does not match its key")
+    return region
+
+
+def _loop(data: Any, specs: list[TensorSpec]) -> Loop:
+    carries, sequences, shared = (tuple(_ref(number, len(specs)) for number in data[name]) for name in _LOOP_OPERANDS)
+    loop = Loop(_region(data["body"], in_loop=True), carries, sequences, shared, _typed(data["length"], int))
+    if not 0 < loop.length <= _LONGEST_LOOP or any(specs[x.number].shape[:1] != (loop.length,) for x in sequences):
+        raise ValueError(f"a loop cannot take {loop.length} steps over these sequences")
+    given = [
+        (specs[ref.number].shape[skipped:], specs[ref.number].dtype)
+        for refs, skipped in ((carries, 0), (sequences, 1), (shared, 0))
+        for ref in refs
+    ]
+    taken, left = ([(x.shape, x.dtype) for x in side] for side in (loop.body.inputs, loop.body.output_specs))
+    if given != taken or not left or left[: len(carries)] != given[: len(carries)]:
+        raise ValueError("a loop's body does not fit its operands")
+    return loop
 
 
 def _step(data: Any, count: int) -> Step:
