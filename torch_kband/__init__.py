@@ -1,12 +1,14 @@
 """A torch.compile backend that derives verified Triton kernels from plain PyTorch formulas."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 if TYPE_CHECKING:
     from torch_kband.backend.report import Report
 
-__all__ = ["explain"]
+__all__ = ["explain", "op"]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report":
@@ -15,3 +17,18 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report":
     from torch_kband.backend.entry import explain_call
 
     return explain_call(fn, args, kwargs)
+
+
+@overload
+def op(fn: _Function, /, *, same_as: Callable[..., Any] | None = None) -> _Function: ...
+@overload
+def op(*, same_as: Callable[..., Any] | None = None) -> Callable[[_Function], _Function]: ...
+def op(fn: Any = ..., /, *, same_as: Any = None) -> Any:
+    """Mark a function or method, so that kband takes a call of it whole and Dynamo never unrolls its loop.
+
+    With `same_as`, kband compiles that plain twin, which takes the same arguments, after checking it against `fn`.
+    Outside kband `fn` runs as before.
+    """
+    from torch_kband.backend.marking import mark
+
+    return (lambda later: mark(later, same_as)) if fn is ... else mark(fn, same_as)

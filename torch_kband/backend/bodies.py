@@ -1,5 +1,6 @@
 """The Python function that a node of Dynamo's graph hides."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,8 @@ import torch
 from torch.fx import Node
 
 from torch_kband.backend import dynamo, scans
+from torch_kband.backend.custom_ops import open_custom_op
+from torch_kband.backend.report import Kept, RegionReport
 from torch_kband.region.graph import Region
 
 _SCANS: dict[str, Callable[..., Any]] = {"scan": scans.scan, "associative_scan": scans.associative_scan}
@@ -23,10 +26,30 @@ class Body:
     program: Region | None = None  # `function` rolled already: its inputs are the node's arguments, in order
 
 
+_marked: dict[Any, Body] = {}
+_thread = threading.local()
+
+
 def body_of(node: Node) -> Body | None:
     """None if the node hides nothing. Raises `Kept` if what it hides must stay closed."""
     if node.op != "call_function":
         return None
     if isinstance(node.target, torch._ops.HigherOrderOperator) and dynamo.name_of(node) in _SCANS:
         return Body(_SCANS[dynamo.name_of(node)], str(dynamo.line_of(node) or "unknown line"))
-    return None
+    if isinstance(node.target, torch._ops.OpOverload) and node.target in _marked:
+        return _marked[node.target]
+    function = open_custom_op(node)
+    return Body(function, str(dynamo.line_of(node) or "unknown line")) if function else None
+
+
+def register(operator: torch._ops.OpOverload, body: Body) -> None:
+    _marked[operator] = body
+
+
+def decline(line: str, why: Kept) -> None:
+    vars(_thread).setdefault("declined", {})[line, str(why)] = None
+
+
+def take_declined() -> list[RegionReport]:
+    """The marked calls that did not become a node, since this thread last asked."""
+    return [RegionReport(line, reason=reason) for line, reason in vars(_thread).pop("declined", ())]

@@ -1,0 +1,62 @@
+"""Checking a `same_as` twin against the function it stands for."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from torch_kband.backend.report import Cause, Kept
+from torch_kband.measure.catalogue import Draw
+from torch_kband.measure.loop_draws import TEMPERS, LoopDrawer, drawer_for
+from torch_kband.measure.reference import whole_reference
+from torch_kband.measure.tolerance import Fault, Unusable
+from torch_kband.region.graph import Region
+
+
+def differs(detail: str) -> Kept:
+    return Kept(Cause.FAILED_GATE, f"its same_as twin is refused, so the original runs: {detail}")
+
+
+def verify_twin(
+    twin: Region,
+    original: Callable[..., Sequence[torch.Tensor]],
+    devices: Sequence[torch.device],
+    fixed: Callable[[], Mapping[int, torch.Tensor]],
+    real: Sequence[torch.Tensor | None],
+) -> None:
+    """The original must pass as a kernel for the twin would. It reads the `fixed` inputs by itself, so they stay."""
+    known = [x.detach() for x in real if x is not None]
+    whole = known if len(known) == len(real) else None
+    drawer = drawer_for(twin, whole, next((x for x in devices if x.type != "cpu"), devices[0]))
+
+    def tells(draw: Draw) -> bool:
+        drawn = drawer.draw(draw)
+        for number, value in fixed().items():
+            drawn[number] = value.detach().to(drawer.device)
+        try:
+            reference = whole_reference(twin, drawn, drawer.roles, real=draw is Draw.REAL)
+        except Unusable:
+            return False
+        outputs = original(*(x.to(device) for x, device in zip(drawn, devices)))
+        for number, expected in reference.items():
+            try:
+                expected.check(outputs[number].to(drawer.device))
+            except Fault as fault:
+                raise differs(f"on {draw.value}, result {number} of the original {fault}") from None
+        return any(expected.informative for expected in reference.values())
+
+    def fresh_ones_tell() -> bool:
+        if not isinstance(drawer, LoopDrawer):
+            return any(map(tells, (Draw.FRESH, *drawer.fallbacks())))
+        for drawer.temper in TEMPERS:  # until the recurrence is stable
+            if tells(Draw.FRESH):
+                return True
+        return False
+
+    with torch.no_grad(), torch.autocast(drawer.device.type, enabled=False):
+        if whole is not None:
+            tells(Draw.REAL)
+        if not fresh_ones_tell():
+            raise differs("no fresh inputs were found on which its result is finite and not zero")
+        for draw in drawer.variations():
+            if draw in (Draw.WEAK, Draw.MASKS):  # under strong decay, forgetting old steps goes unseen
+                tells(draw)
