@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.region.loops import LOOPS, Parts, loop_and_inputs, normal, twice
+from tests.region.loop_parts import LOOPS, Parts, loop_and_inputs, normal, twice
 from torch_kband.kernel.plan import Kernel, Launch
 from torch_kband.measure import blocks
 from torch_kband.measure.catalogue import Draw

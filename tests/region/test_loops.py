@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.region.loops import LOOPS, loop_and_inputs
+from tests.region.loop_parts import LOOPS, loop_and_inputs
 from tests.region.test_stored import places
 from torch_kband.region.graph import Loop, Ref, Region
 from torch_kband.region.listing import listing
