@@ -9,7 +9,7 @@ SPELLINGS = {}
 
 
 def spelling(*lengths, joins=False):
-    """The loops expected, each as the steps that it lacks of the whole length. With `joins`, a cat or stack may stay."""
+    """For each loop expected, the steps it lacks of the whole length. With `joins`, a cat or stack may stay."""
 
     def register(fn):
         SPELLINGS[fn.__name__] = (fn, list(lengths), joins)
@@ -121,6 +121,22 @@ def growing_backwards(x, a, w):
     return out
 
 
+@spelling(0, joins=True)
+def growing_from_its_end(x, a, w):
+    out = x[:, :2]
+    for t in times(x):
+        out = torch.cat([out, (out[:, -1] * a[:, t] + x[:, t])[:, None]], 1)
+    return out
+
+
+@spelling(0)
+def blocks_into_a_buffer(x, a, w):
+    h, out = x[:, :18], x.new_ones(3, 18 * x.shape[1], 5)
+    for t in times(x):
+        out[:, 18 * t : 18 * t + 18] += (h := h * a[:, t, None])
+    return out
+
+
 @spelling(0)
 def in_place(x, a, w):
     h, out = x[:, 0].clone(), torch.empty_like(x)
@@ -172,7 +188,7 @@ def with_the_start(x, a, w):
     return out[:, 1:]
 
 
-@spelling(0)
+@spelling(1, joins=True)
 def parts_of_rows(x, a, w):
     h, out = zeros_like(x[:, 0]), torch.empty_like(x)
     for t in times(x):
@@ -182,7 +198,7 @@ def parts_of_rows(x, a, w):
     return out
 
 
-@spelling(3, joins=True)
+@spelling(6, joins=True)
 def read_back_window(x, a, w):
     out = x.clone()
     for t in times(x)[3:]:
@@ -319,3 +335,27 @@ def random_loop(seed):
         return (torch.stack(rows[:: order.step], 1) if sink == "list" else out), h, g
 
     return fn, length
+
+
+def random_writes(seed):
+    """A function that writes and reads through overlapping views of one buffer."""
+
+    def fn(x, a, w):
+        rng, results = random.Random(seed), []
+        views = [x.clone()]
+        for number in range(30):
+            view = views[0] if rng.random() < 0.5 else rng.choice(views)
+            if view.dim():
+                dim = rng.choice([min(1, view.dim() - 1), rng.randrange(view.dim())])
+                start = rng.randrange(view.shape[dim])
+                part = (*[slice(None)] * dim, slice(start, start + rng.randrange(1, 5), rng.choice([1, 1, 1, 2])))
+                flat = view.view(-1) if view.is_contiguous() else view[None]
+                view = rng.choice([view.select(dim, start), view[part], view[part], view.transpose(0, dim), flat])
+            views.append(view)
+            if rng.random() < 0.4:
+                results.append(rng.choice(views) * 2)
+            else:
+                rng.choice([view.add_, view.fill_, view.mul_])(rng.choice([number / 8, w[number % 5]]))
+        return views[0], results
+
+    return fn

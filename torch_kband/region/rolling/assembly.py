@@ -62,7 +62,10 @@ class _Writer:
         args, kwargs = call_arguments(step, self._layout, self.device)
         key = (name, overload, repr((args, kwargs)))
         if key not in self._known:
-            self._known[key] = self.layouts.results(step_operator(step), args, kwargs)
+            try:
+                self._known[key] = self.layouts.results(step_operator(step), args, kwargs)
+            except (RuntimeError, ValueError) as error:
+                raise Untraceable(f"aten.{name} does not run with other strides: {error}") from error
         base = named["self"] if step.operator.is_view else None
         aligned = self.specs[base.number].aligned if base else True
         results = tuple(

@@ -1,7 +1,7 @@
 """Takes into a loop the steps before it that are the same steps in disguise.
 
-A state that starts as a Python 0, or smaller or narrower than it goes on, makes other calls in the first step. That step
-joins the loop if the body gives exactly its values from an initial state that is only cast and expanded.
+A state that starts as a Python 0, or smaller or narrower than it goes on, makes other calls in the first step. That
+step joins the loop if the body gives exactly its values from an initial state that is only cast and expanded.
 """
 
 from collections.abc import Callable
@@ -128,7 +128,9 @@ class _Match:
             return self.gives(value.operands[0], actual)
         if is_tensor:
             return actual.kind.name == "expand" and self.gives(value, actual.operands[0])
-        # Python has worked out `0.9 * 0` itself.
+        # Python has worked out `0.9 * 0 - 0` itself.
+        if name in ("add", "sub", "neg") and not value.numbers:
+            return bool(actual == 0) and all(self.gives(x, 0) for x in value.operands)
         scales = name in ("mul", "div") and len(value.operands) == 1 and value.kind.template[-1][0] == "other"
         finite = scales and type(value.numbers[0]) in NUMBERS and 0 < abs(value.numbers[0]) < 1e30
         return bool(actual == 0 and finite and self.gives(value.operands[0], 0))
@@ -142,6 +144,8 @@ class _Match:
             # A product with zero is the same in every precision.
             vanishes = kind.name == "mul" and any(map(_is_zero, (*actual.operands, *actual.numbers)))
             if not (pointwise and value.dtype.is_floating_point and (value.dtype == actual.dtype or vanishes)):
+                return False
+            if value.dtype == torch.float64 and actual.numbers and not vanishes:  # a float32 state would round them
                 return False
         ours, theirs = value.arguments(), actual.arguments()
         self.calls += not kind.lazy

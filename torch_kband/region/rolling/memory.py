@@ -8,6 +8,7 @@ from torch_kband.region.rolling.values import Tape, Value, aten, with_size
 from torch_kband.region.trace import Untraceable
 
 _WIDEST_WINDOW = 16  # a wider read joins all rows once, so that reading a growing prefix stays linear
+_WIDEST_PIECE = 1024  # a wider write is joined at once, as a piece is noted for each index
 
 
 class Piece(NamedTuple):
@@ -35,7 +36,7 @@ class Place:
     value: Value
     whole: bool  # it shows each element of the memory once
 
-    def __init__(self, layout: Layout, source: "Value | Place", how: str = "", arguments: tuple[Any, ...] = ()):
+    def __init__(self, layout: Layout, source: "Value | Place", how: str = "", arguments: tuple[Any, ...] = ()) -> None:
         self.layout, self.how, self.arguments = layout, how, arguments
         if isinstance(source, Place):
             self.parent: Place | None = source
@@ -52,7 +53,7 @@ def read(tape: Tape, place: Place) -> Value:
     if parent is None:
         _settle(tape, memory)
         value = memory.value
-    elif memory.frame and (span := _span(place)) and _in_frame(place) and span[1] <= _WIDEST_WINDOW:
+    elif memory.frame and (span := _span(place)) and _in_frame(place) and _is_local(memory, *span):
         value = _row(tape, place, *span)
     elif place.how == "make":
         value = tape.make(place.arguments[0], (read(tape, parent),))
@@ -72,7 +73,7 @@ def write(tape: Tape, place: Place, value: Value) -> None:
         write(tape, parent, _undone(tape, place, value))
     elif place.how not in ("select", "slice"):
         raise Untraceable("it writes through a view that is no slice, reshape or transpose")
-    elif (span := _span(place)) and parent.whole:
+    elif (span := _span(place)) and parent.whole and span[1] <= _WIDEST_PIECE:
         _put(tape, place, Piece(*span, value))
     elif span:
         old, dim, (start, width) = read(tape, parent), place.arguments[0], span
@@ -90,7 +91,12 @@ def _span(place: Place) -> tuple[int, int] | None:
     """The start and width of an index, or of a slice without gaps."""
     if place.how == "select":
         return place.arguments[1], 1
-    return place.arguments[1:3] if place.how == "slice" and place.arguments[3] == 1 else None
+    return place.arguments[1:3] if place.how == "slice" and place.arguments[2] and place.arguments[3] == 1 else None
+
+
+def _is_local(memory: Memory, start: int, width: int) -> bool:
+    ends_agree = memory.pieces.get(start) is memory.pieces.get(start + width - 1)
+    return width <= _WIDEST_WINDOW or (width <= _WIDEST_PIECE and ends_agree)
 
 
 def _in_frame(place: Place) -> bool:
@@ -111,7 +117,7 @@ def _undone(tape: Tape, place: Place, value: Value) -> Value:
 def _row(tape: Tape, place: Place, start: int, width: int) -> Value:
     memory = place.memory
     piece = memory.pieces.get(start)
-    if piece and piece[:2] == (start, width):
+    if piece and piece.width == width == 1:
         return tape.view(piece.value, place.layout.shape)
     if piece is None and place.how == "select":
         return tape.select(memory.value, memory.dim, start)
@@ -130,14 +136,19 @@ def _put(tape: Tape, place: Place, piece: Piece) -> None:
 
 def _joined(tape: Tape, memory: Memory, start: int, stop: int) -> Value:
     dim, shape, parts = memory.dim, memory.value.shape, []
-    for piece, indices in groupby(range(start, stop), memory.pieces.get):
-        first, *others = indices
+    inside = range(start, stop)
+    written = (x for x in min(inside, memory.pieces, key=len) if x in inside and x in memory.pieces)
+    edges = sorted({start, *(x + after for x in written for after in (0, 1))} - {stop})
+    firsts = [next(indices) for _, indices in groupby(edges, memory.pieces.get)]
+    for first, end in zip(firsts, [*firsts[1:], stop]):
+        piece = memory.pieces.get(first)
         source, offset = (piece.value, piece.start) if piece else (memory.value, 0)
         is_row = len(source.shape) < len(shape)
-        parts.append(source if is_row else tape.slice(source, dim, first - offset, 1 + len(others)))
+        parts.append(source if is_row else tape.slice(source, dim, first - offset, end - first))
     joined = []
     for are_rows, group in groupby(parts, lambda part: len(part.shape) < len(shape)):
-        joined += [tape.stack(list(group), dim)] if are_rows else group
+        members = list(group)
+        joined += [tape.stack(members, dim)] if are_rows else members
     return tape.cat(joined, dim)
 
 

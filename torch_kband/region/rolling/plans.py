@@ -140,7 +140,7 @@ def _computation(tape: Tape, operator: Any, given: dict[str, Any], results: list
     name, shape, dtype = operator.__name__.split(".")[0], results[0].shape, results[0].dtype
     if name in ("clone", "_to_copy", "copy") or operator is aten.fill.Tensor:
         return lambda tensors, _: tape.expand(tape.cast(read(tape, tensors[-1].place), dtype), shape)
-    if name in _FILLS:
+    if name in _FILLS and not any(isinstance(x, complex) for x in given.values()):
         return lambda _, numbers: tape.full(shape, numbers[0] if numbers else _FILLS[name], dtype)
     kind = _kind(tape, operator, given, results[0])
     return lambda tensors, numbers: tape.make(kind, tuple([read(tape, x.place) for x in tensors]), numbers)

@@ -38,7 +38,7 @@ class Recorder:
         self.inputs: list[Place] = []
         self.outputs: list[tuple[Value, Place]] = []
         self._mark, self._marks = mark, list[Any]()
-        self._count = 0
+        self._count, self._places = 0, list[int]()
         self._fault: Untraceable | None = None
         self._plans: dict[Hashable, Plan] = {}
         self._picked: dict[Hashable, Layout] = {}
@@ -73,11 +73,13 @@ class Recorder:
         if self._fault:  # the function caught it, and went a way that eager would not
             raise self._fault
         self.outputs = [(read(self.tape, place), place) for place in map(_place, tensor_leaves(result))]
-        self.tape.recording = False
+        self._places = self.tape.close([value for value, _ in self.outputs])
 
     def mark_at(self, position: int) -> Any:
         """Of this call on the tape, or of one just after it."""
-        return self._marks[min(-(-position // _MARK_EVERY), len(self._marks) - 1)] if self._marks else None
+        return (
+            self._marks[min(-(-self._places[position] // _MARK_EVERY), len(self._marks) - 1)] if self._marks else None
+        )
 
     def _handle(self, operator: Any, args: Any, kwargs: Any) -> Any:
         try:

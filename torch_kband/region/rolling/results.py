@@ -8,9 +8,7 @@ from typing import NamedTuple
 from torch_kband.region.rolling.body import MAX_DELAY, Body
 from torch_kband.region.rolling.columns import Column, as_view, even_part, strided
 from torch_kband.region.rolling.first_steps import gives_earlier
-from torch_kband.region.rolling.values import Tape, Value, leaf, with_size
-
-_LONG_JOIN = 6
+from torch_kband.region.rolling.values import LONG_JOIN, Tape, Value, leaf, with_size
 
 
 class Result(NamedTuple):
@@ -36,13 +34,13 @@ class Results:
         """The value itself, unless a loop makes it or it joins a loop's rows."""
         body, kind = self._owner(value), value.kind
         if body is None:
-            is_long = kind.name in ("stack", "cat") and value.at >= 0 and len(value.operands) >= _LONG_JOIN
+            is_long = kind.name in ("stack", "cat") and value.at >= 0 and len(value.operands) >= LONG_JOIN
             return self._joined(value) if is_long else value
+        if body.calls[(value.at - body.start) % body.period] in body.invariant:
+            return value
         if value in body.finals:
             return self._leaf(Result(body, body.finals[value], False))
         if kind.lazy and kind.name != "part":
-            return value
-        if body.calls[(value.at - body.start) % body.period] in body.invariant:
             return value
         own, step = body.counterpart(value), body.step_of(value)
         if step == body.length - 1:
@@ -78,7 +76,7 @@ class Results:
         parts: list[Value] = []
         for shape, group in groupby(join.operands, lambda x: x.shape):
             values = tuple(group)
-            if len(values) < _LONG_JOIN or not any(map(self._owner, values)):
+            if len(values) < LONG_JOIN or not any(map(self._owner, values)):
                 parts += values
             else:
                 rows = tape.move(self.stacked(values), 0, dim)

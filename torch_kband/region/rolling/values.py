@@ -5,6 +5,7 @@ order and equal ones are one object, so a step that needs one more or one fewer 
 """
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -17,6 +18,7 @@ from torch_kband.region.graph import Here
 aten = torch.ops.aten
 Shape = tuple[int, ...]
 NUMBERS = (bool, int, float)
+LONG_JOIN = 6  # operands from which a cat or stack may be a loop's result
 
 
 class Hole(Enum):
@@ -41,7 +43,9 @@ class Value:
 
     __slots__ = ("at", "kind", "numbers", "operands")
 
-    def __init__(self, kind: Kind, operands: tuple["Value", ...] = (), numbers: tuple[Any, ...] = (), at: int = -1):
+    def __init__(
+        self, kind: Kind, operands: tuple["Value", ...] = (), numbers: tuple[Any, ...] = (), at: int = -1
+    ) -> None:
         self.kind, self.operands, self.numbers, self.at = kind, operands, numbers, at
 
     @property
@@ -79,12 +83,50 @@ def with_size(shape: Shape, dim: int, *sizes: int) -> Shape:
     return (*shape[:dim], *sizes, *shape[dim + 1 :])
 
 
+def _newest(x: Value, dim: int, start: int, count: int) -> Value | None:
+    """The part that a growing tensor has just gained, if exactly that is read."""
+    if x.kind.name != "cat" or len(x.operands) != 2 or x.kind.template[1][1] != dim:
+        return None
+    last = x.operands[1]
+    return last if (start, count) == (x.operands[0].shape[dim], last.shape[dim]) else None
+
+
 class Tape:
     def __init__(self) -> None:
         self.calls: list[Value] = []
         self.recording = True
         self._kinds: dict[Hashable, Kind] = {}
         self._lazy: dict[Hashable, Value] = {}
+
+    def close(self, outputs: Sequence[Value]) -> list[int]:
+        """Ends the recording. Returns the place that each call had before.
+
+        `out = cat([out, y])` has another shape at each step, so such a chain becomes one cat at its end.
+        """
+        self.recording, merged = False, set[Value]()
+        cats = [x for x in self.calls if x.kind.name == "cat"]
+        users = (*self.calls, *self._lazy.values()) if len(cats) >= LONG_JOIN else ()
+        uses = Counter(operand for x in users for operand in x.operands if operand.kind.name == "cat")
+        uses.update(outputs)
+        for cat in (x for x in reversed(cats) if x not in merged):
+            dim, parts, inner, pending = cat.kind.template[1][1], [], [], [*reversed(cat.operands)]
+            while pending:
+                x = pending.pop()
+                is_inner = x.kind.name == "cat" and uses[x] == 1 and x.kind.template[1][1] == dim
+                (inner if is_inner else parts).append(x)
+                pending += reversed(x.operands) if is_inner else ()
+            if len(inner) >= LONG_JOIN - 1:
+                flat = self.cat(parts, dim)
+                cat.kind, cat.operands = flat.kind, flat.operands
+                merged.update(inner)
+        self.calls = [x for x in self.calls if x not in merged]
+        places = [x.at for x in self.calls]
+        if merged:
+            for place, x in enumerate(self.calls):
+                x.at = place
+            for x in self._lazy.values():
+                x.at = x.operands[0].at if x.operands else -1
+        return places
 
     def kind(self, operator: Any, template: Iterable[tuple[str, Any]], result: Any, detail: Hashable) -> Kind:
         """`detail` holds the shapes and dtypes of the operands, and the marks of the numbers."""
@@ -172,6 +214,8 @@ class Tape:
         shape = with_size(x.kind.shape, dim)
         if x.kind.name == "full":
             return self.full(shape, x.numbers[0], x.dtype)
+        if last := _newest(x, dim, index, 1):
+            return self.view(last, shape)
         return self._unary("select", x, shape, x.kind.dtype, (dim, Hole.NUMBER), (index,))
 
     def slice(self, x: Value, dim: int, start: int, count: int, step: int = 1) -> Value:
@@ -180,6 +224,8 @@ class Tape:
         shape = with_size(x.kind.shape, dim, count)
         if x.kind.name == "full":
             return self.full(shape, x.numbers[0], x.dtype)
+        if step == 1 and (last := _newest(x, dim, start, count)):
+            return last
         bounds = (start, start + max((count - 1) * step + 1, 0))
         return self._unary("slice", x, shape, x.kind.dtype, (dim, Hole.NUMBER, Hole.NUMBER, step), bounds)
 
