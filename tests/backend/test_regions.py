@@ -67,7 +67,7 @@ def mask_through_setitem(q, k, v):
     return (q @ k.mT + mask).softmax(-1) @ v
 
 
-@case(REPLACED)
+@case("writes to its arguments", REPLACED)
 def mask_through_a_custom_operator(q, k, v):
     mask = torch.ones(20, 20)
     clear_first_column(mask)

@@ -12,8 +12,10 @@ from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.printer import show
 from torch_kband.kernel.plan import Kernel
 from torch_kband.lift.lifter import lift
+from torch_kband.lift.recurrence import lift_recurrence
 from torch_kband.lower.pairwise import recognise
 from torch_kband.region.graph import Region
+from torch_kband.region.listing import listing
 from torch_kband.region.run import as_module
 
 if TYPE_CHECKING:
@@ -23,13 +25,15 @@ if TYPE_CHECKING:
 def dump(root: Path, region: Region, device: torch.device, kernel: Kernel | None, report: RegionReport) -> None:
     specs = "".join(f"# in{number}: {spec}\n" for number, spec in enumerate(region.inputs))
     files = {
-        "1-region.py": specs + as_module(region, device).code,
+        "1-region.py": listing(region) if region.loops else specs + as_module(region, device).code,
         "6-report.json": json.dumps(asdict(report), indent=2),
     }
     try:
-        formula = lift(region)
-        files["2-formula.txt"] = show(formula)
-        files["3-sweeps.txt"] = str(recognise(formula))
+        if region.loops:
+            files["2-formula.txt"] = str(lift_recurrence(region))
+        else:
+            files["2-formula.txt"] = show(formula := lift(region))
+            files["3-sweeps.txt"] = str(recognise(formula))
     except Unsupported:
         pass  # the report says why
     if kernel and report.source:

@@ -18,6 +18,9 @@ from torch_kband.region.graph import TensorSpec
 
 Autocasts = tuple[tuple[Any, ...], ...]  # the arguments of each autocast block around a node, outermost first
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast
+SYMBOLIC = "a size or number is symbolic; compile with dynamic=False for one kernel a shape"
+NO_BACKWARD = "kernels have no backward pass yet; for inference, call it under torch.no_grad()"
 _RESHAPES = frozenset(
     {"squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "swapdims_", "resize_", "resize_as_", "as_strided_"}
     | {"set_"}
@@ -118,12 +121,18 @@ def line_of(node: Node) -> Line | None:
     return Line(frames[-1][0], int(frames[-1][1]), frames[-1][2].strip()) if frames else None
 
 
+def trace_to(line: str) -> str | None:
+    """A stack trace of which `line_of` gives this line."""
+    parts = re.fullmatch(r"(.*?):(\d+)(?:: (.*))?", line, re.DOTALL)
+    return parts and f'  File "{parts[1]}", line {parts[2]}, in loop\n    {parts[3] or ""}\n'
+
+
 def autocasts_of(graph: Graph, open_blocks: Autocasts = ()) -> dict[Node, Autocasts]:
     found: dict[Node, Autocasts] = {}
     for node in graph.nodes:
-        if node.target is torch.amp.autocast_mode._enter_autocast:
+        if node.target is ENTER_AUTOCAST:
             open_blocks = (*open_blocks, node.args)
-        elif node.target is torch.amp.autocast_mode._exit_autocast:
+        elif node.target is EXIT_AUTOCAST:
             open_blocks = open_blocks[:-1]
         found[node] = open_blocks
     return found
@@ -141,6 +150,19 @@ def call(node: Node, args: Any, kwargs: Any) -> Any:
     if isinstance(node.target, str):
         return getattr(args[0], node.target)(*args[1:], **kwargs)
     return node.target(*args, **kwargs)
+
+
+@contextmanager
+def on_examples(node: Node) -> Iterator[None]:
+    """Calls inside give example values like this tensor's, with no casts by autocast."""
+    tensor = example(node)
+    with tensor.fake_mode, torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Rises with each write to it or to a view of it."""
+    return tensor._version
 
 
 def code_being_compiled() -> CodeType:

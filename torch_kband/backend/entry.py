@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from torch_kband.backend import dynamo
+from torch_kband.backend import bodies, dynamo
 from torch_kband.backend.inductor import compile_rest, inductor_options
-from torch_kband.backend.pipeline import Job, replace_regions
+from torch_kband.backend.ledger import Job
+from torch_kband.backend.pipeline import replace_regions
 from torch_kband.backend.report import Report
 from torch_kband.settings import read_settings
 
@@ -32,6 +33,7 @@ def _compile(
     job = Job(module, arguments, settings, inductor_options(mode, others))
     on_gpu = any(dynamo.is_tensor(node) and dynamo.example(node).is_cuda for node in module.graph.nodes)
     regions = replace_regions(job) if on_gpu or settings.interpret or report is not None else []
+    regions = bodies.take_declined() + regions
     rest = module.forward if settings.fallback == "eager" else compile_rest(module, arguments, job.inductor_options)
     if report is not None:  # only now, because Inductor can make Dynamo start the frame again
         report.regions += regions
@@ -46,10 +48,12 @@ def explain_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[st
         compiled.add(dynamo.code_being_compiled())
         return _compile(module, arguments, None, None, report)
 
+    bodies.take_declined()  # of earlier compiles
     try:
         with torch._dynamo.config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize):
             torch.compile(fn, backend=backend, dynamic=False)(*args, **kwargs)
     finally:
         for code in compiled:
             dynamo.forget(code)
+    report.regions += bodies.take_declined()  # in frames that made no graph
     return report

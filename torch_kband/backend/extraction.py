@@ -63,9 +63,7 @@ def _at(problem: str, operation: Operation | None) -> Kept:
 def _check_kind(candidate: Candidate, members: list[Operation], outputs: list[Operation]) -> None:
     # First, because reading a symbolic size off the scores looks like a call that has no rule.
     if any(dynamo.is_symbolic(node) for x in members for node in (x.node, *x.reader.all_input_nodes)):
-        raise Kept(
-            Cause.DYNAMIC_SHAPES, "a size or number is symbolic; compile with dynamic=False for one kernel a shape"
-        )
+        raise Kept(Cause.DYNAMIC_SHAPES, dynamo.SYMBOLIC)
     if candidate.problem:
         raise _at(candidate.problem, candidate.culprit)
     if candidate.seed.obstacle:
@@ -73,9 +71,7 @@ def _check_kind(candidate: Candidate, members: list[Operation], outputs: list[Op
     if not outputs:
         raise Kept(Cause.NOT_LIFTED, "its results are not used")
     if any(dynamo.example(output.node).requires_grad for output in outputs):
-        raise Kept(
-            Cause.NEEDS_GRADIENTS, "kernels have no backward pass yet; for inference, call it under torch.no_grad()"
-        )
+        raise Kept(Cause.NEEDS_GRADIENTS, dynamo.NO_BACKWARD)
 
 
 def _place(members: list[Operation], inputs: list[Operation], outputs: list[Operation]) -> Node:

@@ -1,6 +1,7 @@
 """Dynamo's graph as operations that know their operands, their users and the writes between them."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from math import prod
 from operator import getitem
@@ -72,8 +73,15 @@ def read_graph(graph: Graph) -> list[Operation]:
     return operations
 
 
+def read_nodes(graph: Graph, nodes: Collection[Node]) -> list[Operation]:
+    """Only these, which need no others, and with the graph left as it is."""
+    reader, blocks = _Reader(edits=False), dynamo.autocasts_of(graph)
+    return [reader.add(node, blocks[node], None) for node in nodes]
+
+
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, edits: bool = True) -> None:
+        self.edits = edits
         self.operations: dict[Node, Operation] = {}
         self.meanings: dict[Any, Meaning] = {}
         self.graphs: set[Graph] = set()
@@ -91,12 +99,12 @@ class _Reader:
                 if body not in self.graphs:
                     inside = None if dynamo.is_checkpoint(node) else f"it is inside {dynamo.name_of(node)}"
                     self.read(body, autocasts, obstacle or inside)
-            new = self._add(node, autocasts, obstacle)
+            new = self.add(node, autocasts, obstacle)
             last_reshapes = (reshaped.get(id(dynamo.example(x.node))) for x in (new, *new.operands))
             if any(last and node <= last for last in last_reshapes):
                 new.problem = "a tensor is reshaped in place"
 
-    def _add(self, node: Node, autocasts: dynamo.Autocasts, obstacle: str | None) -> Operation:
+    def add(self, node: Node, autocasts: dynamo.Autocasts, obstacle: str | None) -> Operation:
         tensor = dynamo.is_tensor(node)
         spec, memory = (dynamo.spec_of(node), dynamo.memory_of(node)) if tensor else (None, None)
         operands = [self.operations[source] for source in tensor_sources(node)]
@@ -119,7 +127,7 @@ class _Reader:
                 new.stale.append(operand)
         if traced := new.meaning.trace:
             new.written = [new.operands[number] for number in sorted(traced.written)]
-            if new.written and self._is_plain_update(new):
+            if new.written and self.edits and self._is_plain_update(new):
                 new.written[0].node.replace_all_uses_with(new.node, lambda user: user > new.node)
             elif new.written:
                 new.problem = IN_PLACE

@@ -145,7 +145,7 @@ def _grow(candidate: Candidate, claimed: set[Operation]) -> bool:
             candidate.results.add(user)
     candidate.members = {*candidate.wide, *candidate.results}
     if sum(result.meaning.reduces for result in candidate.results) > MAX_REDUCTIONS:
-        candidate.problem, candidate.culprit = "it looks like an unrolled loop", candidate.seed
+        candidate.problem, candidate.culprit = f"it has more than {MAX_REDUCTIONS} reductions", candidate.seed
     elif len(candidate.members) > MAX_OPERATIONS:
         candidate.problem, candidate.culprit = f"it has more than {MAX_OPERATIONS} operations", candidate.seed
     _add_between(candidate, claimed)

@@ -33,7 +33,7 @@ class Kept(Exception):
 
 @dataclass
 class RegionReport:
-    line: str  # "file:number: code" of the operation that pairs rows with columns
+    line: str  # "file:number: code" of the operation that pairs rows with columns, or of a loop's step
     status: Literal["replaced", "kept"] = "kept"
     reason: str | None = None  # why it was kept
     lowering: str | None = None

@@ -62,6 +62,14 @@ def resolve(request: Request, report: RegionReport, note: Callable[[Exception], 
     return entry.kernel
 
 
+def is_cached(region: Region, device: torch.device, settings: Settings) -> bool:
+    """Whether a search has ended for it, under any settings."""
+    try:
+        return Store(settings.cache_dir).get(region.key, fingerprint(device)) is not None
+    except CacheError:  # `resolve` reports it
+        return False
+
+
 class _Resolver:
     def __init__(self, request: Request, report: RegionReport, note: Callable[[Exception], None]) -> None:
         self.request, self.report, self.note = request, report, note

@@ -5,12 +5,14 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch.fx import Node
 
+from torch_kband.backend import dynamo
 from torch_kband.backend.extraction import region_of
 from torch_kband.backend.operations import Operation
 from torch_kband.backend.regions import Candidate
-from torch_kband.backend.timing import Probe, measure, probe_of
+from torch_kband.backend.timing import Probe, estimate, estimate_region, measure, probe_of
 from torch_kband.region.graph import Region
 
 BUDGET_SECONDS = 1.0
@@ -47,6 +49,15 @@ class Shares:
         taken = {key: sum(seconds[probes[call]] for call in own if call in probes) for key, own in calls.items()}
         whole, largest = sum(seconds[probe] for probe in probes.values()), max(taken.values())
         return {key: Share(min(own / whole, 1), own / largest) if own else Share(0, 0) for key, own in taken.items()}
+
+
+def estimated_share(loop: Region, copies: int, others: list[Node], device: torch.device) -> Share:
+    """Of a loop, from sizes alone, beside these nodes. Running it eagerly would take longer than the budget."""
+    calls = [node for node in others if node.op.startswith("call") and dynamo.is_tensor(node)]
+    specs = (dynamo.spec_of(x) for node in calls for x in (node, *node.all_input_nodes) if dynamo.is_tensor(x))
+    rest = estimate(device, sum(spec.stored_bytes for spec in specs if spec), calls=len(calls))
+    own = copies * estimate_region(loop, device)
+    return Share(own / (own + rest), min(own / rest, 1) if rest else 1)
 
 
 def _timed(counts: Counter[Probe]) -> dict[Probe, float]:

@@ -3,6 +3,8 @@
 import hashlib
 import operator
 import threading
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -12,6 +14,7 @@ from torch_kband.backend.extraction import Cut
 from torch_kband.kernel.plan import Kernel
 from torch_kband.kernel.runner import Runner
 from torch_kband.region.graph import Region
+from torch_kband.region.run import run
 
 NAMESPACE = "kband"
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
@@ -20,11 +23,27 @@ _registered: set[str] = set()
 
 
 def operator_for(kernel: Kernel, region: Region, device: torch.device) -> torch._ops.OpOverload:
+    return _operator(kernel.digest, lambda: Runner(kernel, region, device), region, device)
+
+
+def eager_operator(region: Region, device: torch.device) -> torch._ops.OpOverload:
+    """Runs the region call by call, out of Inductor's sight."""
+
+    def runner(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        with torch.autocast(device.type, enabled=False):
+            return [spec.empty(device).copy_(x) for spec, x in zip(region.output_specs, run(region, inputs))]
+
+    return _operator("eager", lambda: runner, region, device)
+
+
+def _operator(
+    digest: str, make_runner: Callable[[], Any], region: Region, device: torch.device
+) -> torch._ops.OpOverload:
     """Its name holds a hash of all it does, because compile caches know an operator by name alone."""
-    name = "region_" + hashlib.sha256(f"{region.key} {kernel.digest} {device}".encode()).hexdigest()[:20]
+    name = "region_" + hashlib.sha256(f"{region.key} {digest} {device}".encode()).hexdigest()[:20]
     with _registering:
         if name not in _registered:
-            runner = Runner(kernel, region, device)
+            runner = make_runner()
             parameters = ", ".join(f"Tensor in{number}" for number in range(len(region.inputs)))
             _library.define(f"{name}({parameters}) -> Tensor[]", tags=(torch.Tag.needs_exact_strides,))
             _library.impl(name, runner.__call__, device.type.upper())

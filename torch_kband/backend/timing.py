@@ -11,6 +11,7 @@ import torch
 
 from torch_kband.backend import dynamo
 from torch_kband.backend.operations import Operation
+from torch_kband.lift.call import REMAPS
 from torch_kband.region.graph import Region, TensorSpec
 from torch_kband.region.run import run
 
@@ -38,8 +39,19 @@ class Probe:
 
     @property
     def estimate(self) -> float:
-        latency, bandwidth, speed = _RATES.get(self.device.type, _RATES["cuda"])
-        return latency + max(self.moved_bytes / bandwidth, self.flops / speed)
+        return estimate(self.device, self.moved_bytes, self.flops)
+
+
+def estimate(device: torch.device, moved_bytes: int, flops: int = 0, calls: int = 1) -> float:
+    latency, bandwidth, speed = _RATES.get(device.type, _RATES["cuda"])
+    return calls * latency + max(moved_bytes / bandwidth, flops / speed)
+
+
+def estimate_region(region: Region, device: torch.device) -> float:
+    """Views count as calls: in a loop, Python's time is most of the time."""
+    moved = sum(2 * x.stored_bytes for step in region.steps if step.name not in REMAPS for x in step.results)
+    loops = sum(loop.length * estimate_region(loop.body, device) for loop in region.loops)
+    return estimate(device, moved, calls=len(region.steps)) + loops
 
 
 def probe_of(operation: Operation) -> Probe | None:

@@ -18,7 +18,6 @@ from torch_kband.backend.work import WORTHWHILE, Work, work_of
 MAX_COPIES = 128  # of one line's region. More are the steps of a loop, not layers
 MAX_SLICES = 8
 _SAME_ROWS = 0.25  # of a pass, for a reduction along the same rows as the one before it, which Inductor fuses
-_LOOP = "it looks like an unrolled loop"
 
 
 def with_unlifted(operations: list[Operation], candidates: list[Candidate]) -> list[Candidate]:
@@ -145,9 +144,9 @@ class _Finder:
         inputs = {x for member in members for x in member.operands} - candidate.members - self.constants
         slices = {(x.memory, dynamo.concrete(dynamo.example(x.node).storage_offset())) for x in inputs}
         if len(members) > MAX_OPERATIONS:
-            candidate.refuse(f"{_LOOP}, with more than {MAX_OPERATIONS} operations", seed)
+            candidate.refuse(f"it has more than {MAX_OPERATIONS} operations", seed)
         elif max(Counter(memory for memory, _ in slices).values(), default=0) > MAX_SLICES:
-            candidate.refuse(f"{_LOOP}, which reads more than {MAX_SLICES} slices of one tensor", seed)
+            candidate.refuse(f"it reads more than {MAX_SLICES} slices of one tensor", seed)
         else:
             _sort_out_views(candidate, members)
         return candidate
@@ -206,7 +205,7 @@ def _without_loops(regions: list[Candidate]) -> list[Candidate]:
     counts, kept = Counter(lines), []
     for region, line in zip(regions, lines):
         if counts[line] > MAX_COPIES:
-            region.refuse(f"{_LOOP}, which repeats it {counts.pop(line)} times", region.seed)
+            region.refuse(f"a loop repeats it {counts.pop(line)} times", region.seed)
         elif line not in counts:
             continue
         kept.append(region)

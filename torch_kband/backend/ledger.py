@@ -1,0 +1,117 @@
+"""What one compile has tried: the outcome for each distinct region, and the troubles to warn of at the end."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from torch_kband.backend.dump import dump
+from torch_kband.backend.report import Cause, Kept, RegionReport
+from torch_kband.backend.resolve import Request, give_up
+from torch_kband.backend.shares import Share
+from torch_kband.kernel.plan import Kernel
+from torch_kband.region.graph import Region
+from torch_kband.settings import Settings
+
+Resolve = Callable[[Request, RegionReport, Callable[[Exception], None]], Kernel]
+_UNEXPECTED = (Cause.NOT_CACHED, Cause.FAILED_GATE, Cause.FAULT)
+
+
+@dataclass(frozen=True)
+class Job:
+    module: GraphModule
+    arguments: Sequence[Any]
+    settings: Settings
+    inductor_options: dict[str, Any]
+
+
+@dataclass
+class Attempt:
+    report: RegionReport
+    request: Request | None = None
+    kernel: Kernel | None = None
+
+
+class Ledger:
+    def __init__(self, job: Job, resolve: Resolve, min_elements: int) -> None:
+        self.job, self._resolve, self.min_elements = job, resolve, min_elements
+        self.reports: list[RegionReport] = []
+        self._troubles: dict[str, BaseException | None] = {}
+        self._resolved: dict[Any, tuple[Kernel | Exception, RegionReport]] = {}
+
+    @contextmanager
+    def surviving(self, problem: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._troubles[f"{problem}: {error!r}"] = error
+
+    @contextmanager
+    def attempt(self, line: str) -> Iterator[Attempt]:
+        """One line of the report. The region counts as replaced if the block gets its kernel and raises nothing."""
+        started, attempt = time.monotonic(), Attempt(RegionReport(line))
+        try:
+            yield attempt
+            assert attempt.kernel is not None
+            # Escaped, because a line break in the user's file name would end the comment.
+            comment = attempt.report.short_line.encode("unicode_escape").decode()
+            attempt.report.source, attempt.report.status = f"# {comment}\n{attempt.kernel.source}", "replaced"
+        except Exception as error:
+            self.keep(attempt.report, error)
+        attempt.report.seconds = time.monotonic() - started
+        self.reports.append(attempt.report)
+        if (request := attempt.request) and (folder := self.job.settings.dump_dir):
+            try:
+                dump(folder, request.region, request.device, attempt.kernel, attempt.report)
+            except OSError as error:
+                self._note(error)
+
+    def keep(self, report: RegionReport, error: Exception) -> None:
+        kept = error if isinstance(error, Kept) else Kept(Cause.FAULT, f"{type(error).__name__}: {error}")
+        report.status, report.reason, report.lowering, report.source = "kept", str(kept), None, None
+        if kept.cause in _UNEXPECTED:
+            self._troubles[f"the region at {report.short_line} is left to Inductor. It {kept}"] = error
+
+    def check_device(self, device: torch.device) -> None:
+        if device.type != "cuda" and not (device.type == "cpu" and self.job.settings.interpret):
+            raise Kept(Cause.NO_GPU, f"its tensors are on {device.type}; KBAND_INTERPRET=1 interprets kernels on a CPU")
+
+    def kernel(
+        self,
+        attempt: Attempt,
+        region: Region,
+        device: torch.device,
+        real_inputs: Callable[[], Sequence[torch.Tensor] | None],
+        share: Callable[[], Share],
+        unlifted: str | None = None,
+    ) -> Kernel:
+        """Equal regions of a graph share one outcome, a failure too."""
+        job, key, report = self.job, (region.key, device, unlifted), attempt.report
+        options = job.inductor_options
+        attempt.request = Request(
+            region, device, report.short_line, real_inputs, job.settings, options, share, unlifted
+        )
+        if key in self._resolved:
+            outcome, first = self._resolved[key]
+            attempt.report = replace(first, line=report.line, cached=first.cached or first.trials > 0)
+        else:
+            try:
+                outcome = self._resolve(attempt.request, report, self._note)
+            except Exception as error:
+                outcome = error
+            self._resolved[key] = outcome, replace(report)
+        if isinstance(outcome, Exception):
+            raise outcome
+        attempt.kernel = outcome
+        return outcome
+
+    def warn(self) -> None:
+        for message, cause in self._troubles.items():
+            give_up(self.job.settings, message, cause)
+
+    def _note(self, error: Exception) -> None:
+        self._troubles[str(error)] = error

@@ -1,0 +1,33 @@
+"""Which of a loop's cores gets the kernel."""
+
+from collections.abc import Callable
+
+from torch_kband.backend.loops.carve import Core
+from torch_kband.formula.errors import Unsupported
+from torch_kband.lower.derive import derive
+from torch_kband.region.graph import Region
+
+_ON_TENSOR_CORES = "chunked"
+_MORE_TRAFFIC = 3  # that tensor cores are worth
+
+
+def choose(cores: list[Core], is_cached: Callable[[Region], bool]) -> Core:
+    """The largest that derives, unless a little less lets the loop run on tensor cores. If none does, the largest."""
+    best: Core | None = None
+    for core in cores:
+        if best and _traffic(core.region) > _MORE_TRAFFIC * _traffic(best.region):
+            continue
+        if not best and is_cached(core.region):
+            return core
+        try:
+            lowering = derive(core.region).starts()[0].lowering
+        except Unsupported:
+            continue
+        if lowering == _ON_TENSOR_CORES:
+            return core
+        best = best or core
+    return best or cores[0]
+
+
+def _traffic(region: Region) -> int:
+    return sum(spec.stored_bytes for spec in (*region.inputs, *region.output_specs))
