@@ -31,7 +31,7 @@ _STARTS = (
 )
 _PROGRAMS = 128  # about what a large GPU runs at once
 _LEAST_CHUNKS = 4  # in a segment
-_SHARED_BYTES = 200 * 1024
+_SHARED_BYTES = 220 * 1024
 _MAX_VALUES = 256
 
 
@@ -102,10 +102,12 @@ class Chunked:
         """Of shared memory, roughly."""
         keys, width = tile_size(self.form.key.extent), 0
         for state in self.form.states:
-            reads, writes = len(state.reads) + sum(bool(write.read) for write in state.writes), len(state.writes)
-            width += keys * (reads + writes) + schedule.rows * reads * writes + schedule.values * writes
+            reads, writes = len(state.reads), len(state.writes)
+            coupled, sources = (sum(bool(getattr(x, part)) for x in state.writes) for part in ("read", "value"))
+            width += keys * (reads + writes + coupled) + schedule.values * sources
+            width += schedule.rows * (reads * writes + coupled * sources)
         itemsize = 2 if self._operands(self._arithmetic).dtype == "bfloat16" else 6
-        return itemsize * (schedule.stages * schedule.rows * width + 2 * keys * schedule.values)
+        return itemsize * (schedule.stages * schedule.rows * width + keys * schedule.values)
 
     def write(self, draft: KernelDraft, schedule: Schedule) -> None:
         form = self.form

@@ -1,0 +1,111 @@
+"""The chunked lowering under every move of the search, and the algebra that finds it."""
+
+import math
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.loop_checks import LOOPS, assert_loop_matches, slow_except, space_of
+from tests.recurrences import draw_inputs
+from torch_kband.lower.matrix.lowering import Chunked
+from torch_kband.lower.precision import Arithmetic
+
+CHUNKED = [name for name, entry in LOOPS.items() if entry.lowering == "chunked"]
+MOVES = ("hoist", "sink", "transposed", "scan_by_dot", "exact_dots")
+
+
+def moved(space, seed, **fixed):
+    draw, choices = random.Random(seed), space.choices("chunked")
+    moves = {name: draw.choice(choices[name]) for name in MOVES if name in choices}
+    sizes = {"rows": 16, "values": choices["values"][0], "segments": draw.choice((1, 2, 4))}
+    return replace(space.starts()[0], **(moves | sizes | fixed))
+
+
+@pytest.mark.parametrize("name", slow_except(CHUNKED, "delta_with_memory"))
+def test_any_mix_of_moves(name, device):
+    inputs = LOOPS[name].inputs(37, torch.float32, device, heads=1, value=20)
+    assert_loop_matches(LOOPS[name].function, inputs, lambda space: [moved(space, name)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("name", ["channel_gated_delta", "bonus_decay"])
+def test_the_careful_twin_of_every_function(name, seed, device):
+    q, k, v, log_gates, last = LOOPS[name].inputs(50, torch.float32, device, heads=1)
+    log_gates[:, :, 20], log_gates[:, :, 40:, ::2] = -math.inf, -20.0
+    inputs = [q.bfloat16(), k.bfloat16(), v.bfloat16(), log_gates, last]
+    assert_loop_matches(LOOPS[name].function, inputs, lambda space: [moved(space, seed, hoist=seed > 2)])
+
+
+@pytest.mark.slow
+def test_keys_whose_sizes_differ_beyond_the_range_of_float16(device):
+    q, k, v, beta = LOOPS["delta_rule"].inputs(40, torch.float32, device, heads=1)
+    size = torch.where(torch.arange(40, device=device) % 2 == 0, 2.0**10, 2.0**-10)[:, None]
+    inputs = [q.bfloat16(), (k * size).bfloat16(), (v * size).bfloat16(), beta / size[:, 0] ** 2]
+    assert_loop_matches(LOOPS["delta_rule"].function, inputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strength", [1.0, 2.0])
+def test_a_key_that_repeats(strength, device):
+    """Every step then undoes the one before it, and the terms of the inverse cancel."""
+    q, k, v, beta = LOOPS["delta_rule"].inputs(70, torch.float32, device, heads=1)
+    inputs = [q, k[:, :, :1].expand_as(k).contiguous(), v, torch.full_like(beta, strength)]
+    assert_loop_matches(LOOPS["delta_rule"].function, inputs)
+
+
+def loop(step):
+    def function(q, unit_k, v, gates, beta, memory):
+        state, outputs = memory, []
+        for t in range(q.shape[2]):
+            k_t, v_t = unit_k[:, :, t, :, None], v[:, :, t, None, :]
+            state = step(state, k_t, v_t, gates[:, :, t, :, None], beta[:, :, t, None, None])
+            outputs.append(q[:, :, t, None, :] @ state)
+        return torch.cat(outputs, 2), state
+
+    return function
+
+
+def eye(k):
+    return torch.eye(k.shape[-2], dtype=k.dtype, device=k.device)
+
+
+# The step, and for each write whether it reads the state and whether it has a value.
+SPELLINGS = {
+    "merged keys": (lambda s, k, v, a, b: s - b * k @ (k.mT @ s) + (b * k) @ v, [(True, True)]),
+    "one transition": (lambda s, k, v, a, b: ((eye(k) - b * k @ k.mT) @ (eye(k) * a)) @ s + b * k @ v, [(True, True)]),
+    "diagonal matrix": (
+        lambda s, k, v, a, b: (torch.diag_embed(a[..., 0]) - b * (a * k) @ k.mT / 2) @ s + k @ v,
+        [(True, False), (False, True)],
+    ),
+    "quotient": (lambda s, k, v, a, b: (s + k * v) / (1 + b), [(False, True)]),
+    "skipped steps": (lambda s, k, v, a, b: torch.where(b > 0.5, a * s + k * (v - k.mT @ s), s), [(True, True)]),
+    "bias": (lambda s, k, v, a, b: a * s + k * v + 0.1, [(False, True), (False, True)]),
+}
+
+
+@pytest.mark.parametrize("name", slow_except(SPELLINGS, "one transition"))
+def test_spellings_of_a_step_come_to_the_fewest_writes(name, device):
+    step, writes = SPELLINGS[name]
+    function = loop(step)
+    inputs = draw_inputs(function, 20, device=device, heads=1)
+    [state] = Chunked(space_of(function, inputs).form, Arithmetic(False, False, False)).form.states
+    assert [(bool(write.read), bool(write.value)) for write in state.writes] == writes
+    assert_loop_matches(function, inputs, lambda space: [moved(space, name)])
+
+
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [
+        (lambda s, k, v, a, b: torch.tanh(s + k * v), "not affine"),
+        (lambda s, k, v, a, b: s * s.sum(-2, keepdim=True).sigmoid() + k * v, "not affine"),
+        (lambda s, k, v, a, b: a * s + torch.tanh(k * v), "more than outer products"),
+        (lambda s, k, v, a, b: a * v.sigmoid() * s + k * v, "differs between its value channels"),
+        (lambda s, k, v, a, b: s.roll(1, -2) * a + k * v, "not affine"),
+    ],
+)
+def test_other_steps_are_left_to_the_other_lowerings(step, reason):
+    space = space_of(loop(step), draw_inputs(loop(step), 9, heads=1))
+    assert reason in space.refusals["chunked"]
