@@ -7,13 +7,14 @@ import torch
 
 from tests.region.loop_parts import LOOPS, Parts, loop_and_inputs, normal, twice
 from torch_kband.kernel.plan import Kernel, Launch
-from torch_kband.measure import blocks
+from torch_kband.measure import blocks, defined
 from torch_kband.measure.catalogue import Draw
 from torch_kband.measure.client import Gate
 from torch_kband.measure.defined import run_defined
 from torch_kband.measure.footprint import peak_bytes
 from torch_kband.measure.loop_cases import LoopCases
 from torch_kband.measure.loop_draws import drawer_for
+from torch_kband.measure.pieces import pieces_of
 from torch_kband.measure.protocol import GateError, Task
 from torch_kband.measure.tolerance import Fault, Unusable
 from torch_kband.measure.unrolled import overhead_milliseconds, steps_compiled_in
@@ -83,7 +84,7 @@ def test_roles_are_seen_through_the_loop_with_or_without_values(name):
         assert " ".join(role.kind.name for role in drawer_for(region, real, CPU).roles) == ROLES[name]
 
 
-@pytest.mark.parametrize("example", ["real", "zeros", "absent"])
+@pytest.mark.parametrize("example", ["zeros", *(pytest.param(x, marks=pytest.mark.slow) for x in ("real", "absent"))])
 @pytest.mark.parametrize("name", LOOPS)
 def test_float32_passes_on_every_draw_and_zeros_do_not(name, example):
     region, inputs = loop_and_inputs(name, 40, 16)
@@ -97,6 +98,7 @@ def test_float32_passes_on_every_draw_and_zeros_do_not(name, example):
         assert {"weak decay", "strong decay", "extreme decay", "resets"} <= {x.partition(" (")[0] for x in found}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["delta", "low rank"])
 def test_long_delta_rules_are_checked_without_an_example(name):
     [first, *_] = LoopCases(Task(loop_and_inputs(name, 600, 16)[0], CPU), None).quick()
@@ -121,6 +123,7 @@ def test_a_kernel_that_ignores_resets_by_a_mask_fails():
     assert "resets" in faults(region, [x, done & False], lambda x, done: LOOPS["masked"](x, done & False))
 
 
+@pytest.mark.slow
 def test_a_state_that_eager_keeps_in_bfloat16_is_judged_by_the_truth():
     parts = LOOPS["plain gate"]
     inputs = [x.bfloat16() for x in parts.inputs(600)]
@@ -160,6 +163,36 @@ def test_memory_counts_the_loop_and_a_truth_that_does_not_fit_is_refused():
     assert peak_bytes(region, torch.float64) > 5 * 8 * inputs[-1].numel()
     with pytest.raises(GateError, match="does not fit in memory"):
         LoopCases(Task(region, CPU, inputs), 1000)
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_run_in_pieces_is_right_or_not_offered(name, monkeypatch):
+    monkeypatch.setattr(defined, "available_bytes", lambda device: 0)
+    region, inputs = loop_and_inputs(name, 37)
+    assert (pieces_of(region, CPU) is None) == (name in ("swapped", "windows", "counted"))
+    torch.testing.assert_close(run_defined(region, inputs), LOOPS[name](*inputs))
+
+
+def test_factors_that_do_not_fit_are_built_in_pieces():
+    inputs = [normal(2, 64, 64), normal(2, 64, 64), normal(64, 32), normal(2, 64, 32)]
+    region = LOOPS["selective"].region(inputs)
+    assert LoopCases(Task(region, CPU, inputs), peak_bytes(region, torch.float64) // 2).quick()
+
+
+@pytest.mark.parametrize(
+    ("step", "roles"),
+    [
+        (lambda state, k, gate: ((torch.eye(4) - k[:, None] @ k[None]) @ state + gate,), "KEY DATA"),
+        (lambda state, k, gate: (gate.diag_embed() @ state + k,), "DATA GATE"),
+        (lambda state, k, gate: ((2 * gate.log()).exp() * state + k,), "DATA GATE"),
+        (lambda state, k, gate: (torch.lerp(state, k, gate.sigmoid()),), "DATA GATE_LOGIT"),
+        (lambda state, k, gate: (torch.logaddexp(state + gate, k),), "DATA LOG_GATE"),
+    ],
+)
+def test_roles_in_other_spellings(step, roles):
+    parts = Parts(None, lambda k, gate: ([k.new_zeros(4, 4)], [k, gate], []), step)
+    region = parts.region([normal(9, 4), normal(9, 4)])
+    assert " ".join(role.kind.name for role in drawer_for(region, None, CPU).roles) == roles
 
 
 def test_inductors_least_overhead_counts_only_what_it_cannot_fuse():

@@ -31,8 +31,17 @@ def test_every_form_computes_what_the_python_loop_does(name):
 
 
 def test_the_listing_shows_a_for_loop():
-    assert listing(loop_and_inputs("network")[0]).splitlines()[8:] == [
-        "    t0 = in0[0].zeros_like()",
+    assert listing(loop_and_inputs("network")[0]).splitlines()[9:] == [
+        "    state1 = t0  # float32[2, 4]",
+        "    rows2 = []  # of float32[2, 4]",
+        "    for t in range(9):",
+        "        t3 = state1 @ in1  # float32[2, 4]",
+        "        t4 = t3 + in0[t]  # float32[2, 4]",
+        "        t5 = t4.tanh()  # float32[2, 4]",
+        "        rows2.append(t5)",
+        "        state1 = t5",
+        "    rows2 = torch.stack(rows2)  # float32[9, 2, 4]",
+        "    return (state1, rows2)",
     ]
 
 

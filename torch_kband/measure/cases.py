@@ -11,15 +11,15 @@ from torch_kband.measure.catalogue import Draw
 from torch_kband.measure.choices import depends_on_ties
 from torch_kband.measure.defined import Ties
 from torch_kband.measure.draws import HARD, Drawer
-from torch_kband.measure.footprint import available_bytes, peak_bytes
+from torch_kband.measure.footprint import PEAK_MARGIN, available_bytes, peak_bytes
 from torch_kband.measure.loop_draws import drawer_for
 from torch_kband.measure.opened import opened
+from torch_kband.measure.pieces import pieces_of
 from torch_kband.measure.protocol import GateError, Task
 from torch_kband.measure.reference import Reference, sampled_reference, whole_reference
 from torch_kband.measure.tolerance import Fault, Unusable
 from torch_kband.region.graph import Region
 
-_PEAK_MARGIN = 1.25  # for the copies that single operations make inside
 _COMPARING_BYTES = 64  # of float64 temporaries, for each element of an output
 _KEPT_SHARE = 0.1  # of the memory may hold references that only a verdict needs
 
@@ -165,7 +165,11 @@ class Cases:
 
     def _fits(self, region: Region) -> bool:
         limit = available_bytes(self._device) if self._memory_limit is None else self._memory_limit
-        return _PEAK_MARGIN * peak_bytes(region, torch.float64) + _COMPARING_BYTES * _output_elements(region) <= limit
+        room = (limit - _COMPARING_BYTES * _output_elements(region)) / PEAK_MARGIN
+        if peak_bytes(region, torch.float64) <= room:
+            return True
+        pieces = pieces_of(region, self._device) if region.loops else None
+        return pieces is not None and pieces.peak_bytes(torch.float64) <= room
 
 
 def _input_bytes(drawer: Drawer) -> int:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from torch_kband.measure.blocks import in_blocks
+from torch_kband.measure.footprint import PEAK_MARGIN, available_bytes, peak_bytes
+from torch_kband.measure.pieces import pieces_of
 from torch_kband.measure.thresholds import has_threshold, tipped
 from torch_kband.measure.tolerance import Unusable
 from torch_kband.region.graph import Loop, Ref, Region, Step
@@ -65,18 +67,23 @@ def run_defined(
     With `tip`, a value within rounding of a threshold falls on its other side.
     """
 
+    bodies = [loop.body for loop in region.loops]
+
     def operator_of(owner: Region, step: Step) -> Any:
         if _is_guarded(owner, step):
             return partial(_call, owner, step, ties, widen is torch.float64)
         if tip and has_threshold(owner, step):
             return partial(tipped, step_operator(step))
-        if widen and owner is not region and _is_idle_when_widened(owner, step):
+        if widen and owner in bodies and _is_idle_when_widened(owner, step):
             return lambda tensor, **_: tensor
         return step_operator(step)
 
     def run_loop(loop: Loop, body: Function, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return in_blocks(loop, body, tensors, not any(_is_guarded(loop.body, step) for step in loop.body.steps))
 
+    is_large = region.loops and PEAK_MARGIN * peak_bytes(region, widen) > available_bytes(inputs[0].device)
+    if is_large and (pieces := pieces_of(region, inputs[0].device)):
+        return pieces.run(inputs, lambda piece, parts, loop: run(piece, parts, widen, operator_of, loop), run_loop)
     return run(region, inputs, widen, operator_of, run_loop)
 
 

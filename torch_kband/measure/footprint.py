@@ -9,6 +9,7 @@ from torch_kband.region.graph import Loop, Region, Step, TensorSpec
 from torch_kband.region.run import last_uses
 
 BLOCK_STEPS = 32  # of a loop, which the gate runs at a time
+PEAK_MARGIN = 1.25  # for the copies that single operations make inside
 
 
 def is_view(step: Step) -> bool:
@@ -17,7 +18,7 @@ def is_view(step: Step) -> bool:
 
 def peak_bytes(region: Region, widen: torch.dtype | None = None) -> int:
     """The most memory alive at once in `run(region, inputs, widen)`."""
-    sizes = [_bytes(spec, widen) for spec in region.specs]
+    sizes = [tensor_bytes(spec, widen) for spec in region.specs]
     owners = list(range(len(region.inputs)))
     births = [0] * len(owners)
     for position, step in enumerate(region.steps):
@@ -42,15 +43,15 @@ def peak_bytes(region: Region, widen: torch.dtype | None = None) -> int:
     return peak
 
 
-def _bytes(spec: TensorSpec, widen: torch.dtype | None) -> int:
+def tensor_bytes(spec: TensorSpec, widen: torch.dtype | None) -> int:
     return math.prod(spec.shape) * (widen if widen and spec.dtype.is_floating_point else spec.dtype).itemsize
 
 
 def _working_bytes(loop: Loop, widen: torch.dtype | None) -> int:
     """Beside its operands and results: a step, a copy of the carries, a block of the sequences, the rows unstacked."""
-    count, inputs = len(loop.carries), [_bytes(spec, widen) for spec in loop.body.inputs]
+    count, inputs = len(loop.carries), [tensor_bytes(spec, widen) for spec in loop.body.inputs]
     block = min(BLOCK_STEPS, loop.length) * sum(inputs[count : count + len(loop.sequences)])
-    rows = sum(_bytes(spec, widen) for spec in loop.step.results[count:])
+    rows = sum(tensor_bytes(spec, widen) for spec in loop.step.results[count:])
     return peak_bytes(loop.body, widen) + sum(inputs[:count]) + block + rows
 
 

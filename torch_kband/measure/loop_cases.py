@@ -19,7 +19,7 @@ class LoopCases(Cases):
         super().__init__(task, memory_limit)
         if self._full in self._too_large:
             # Sizes are compiled in, so a kernel that is right at other lengths is not the one that would run.
-            raise GateError("the truth does not fit in memory, and rows of a loop cannot be sampled")
+            raise GateError("the truth does not fit in memory, whole or one stretch of time after another")
         self._tempers: dict[Drawer, int] = {}  # the first at which fresh inputs can verify a kernel
         self._judged_on: set[Draw] = set()
         self._ill_conditioned: set[Draw] = set()

@@ -65,11 +65,15 @@ class _Feedback:
                 (self._factors if is_factor else self._decays).update(self._scales(step))
             elif step.name in ("add", "sub") and states <= unchanged and self._is_exponentiated(results[0]):
                 self._offsets |= others
+        for step, reads, results in flow.steps:
+            if step.name == "diag_embed" and self._factors & flow.follow(results[0], lambda x, _: _is_linear(x))[1]:
+                self._decays |= reads - self._stateful
 
     def kind(self, number: int, has_time: bool) -> Kind | None:
         def goes_on(step: Step, reads: set[int]) -> bool:
             is_number = step.results[0].dtype.is_floating_point
-            return is_number and _uses_values(step) and step.name not in _ENDS and not reads & self._stateful
+            ends = step.name in _ENDS and not self._is_outer_product(step)
+            return is_number and _uses_values(step) and not ends and not reads & self._stateful
 
         def reach(barred: frozenset[str]) -> set[int]:
             return self.flow.follow(number, lambda step, reads: goes_on(step, reads) and step.name not in barred)[1]
@@ -77,6 +81,9 @@ class _Feedback:
         anyhow, plainly = reach(frozenset()), reach(_EXPS | _BOUNDING)
         if plainly & self._carries and not has_time:
             return Kind.STATE
+        is_logged = any(step.name in ("log", "log2") and reads & plainly for step, reads, _ in self.flow.steps)
+        if is_logged and anyhow & (self._decays | self._offsets):
+            return Kind.GATE
         if plainly & self._offsets:
             return Kind.LOG_GATE
         if plainly & self._decays:
@@ -108,6 +115,9 @@ class _Feedback:
     def _is_exponentiated(self, number: int) -> bool:
         steps = self.flow.follow(number, lambda step, _: moves_only(step) or step.name in ("add", "sub"))[0]
         return any(step.name in EXPONENTIALS or step.name == "logaddexp" for step in steps)
+
+    def _is_outer_product(self, step: Step) -> bool:
+        return step.name in PRODUCTS and self.flow.region.specs[list(step.refs())[-2].number].shape[-1] == 1
 
     def _size(self, number: int) -> int:
         return prod(self.flow.region.specs[number].shape)

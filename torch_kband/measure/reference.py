@@ -20,6 +20,7 @@ _NORMALISERS = frozenset({"_softmax", "_safe_softmax", "_log_softmax", "logsumex
 _MOST_SCORES = 2  # each stays in memory to the end of the run
 _FILLS = 1e8  # a score of this size fills a masked place
 _LARGE, _MOST_SPREAD = 1e6, 1e4  # a loop diverges if a result passes the first, and the second times its median
+_MOST_NAN = 1 / 16
 _SAMPLES = 1 << 16
 
 
@@ -79,7 +80,7 @@ def whole_reference(
     with_values = replace(region, outputs=(*region.outputs, *(choice.values for choice in choices.values())))
     truths = run_defined(with_values, inputs if region.loops else _exact(inputs, roles), torch.float64, ties)
     if region.loops and not real and any(map(_diverges, truths[:count])):
-        raise Unusable("the recurrence diverges")
+        raise Unusable("the recurrence diverges, or leaves its domain")
     reference: dict[int, Expected | ExpectedIntegers | ExpectedChoice] = {}
     for number, (truth, spec) in enumerate(zip(truths, region.output_specs)):
         if truth.numel() and spec.dtype.is_floating_point:
@@ -113,6 +114,8 @@ def _diverges(truth: torch.Tensor) -> bool:
     """The last steps of a growing state would set a scale at which no error in the others shows."""
     if not (truth.is_floating_point() and truth.numel()):
         return False
+    if truth.isnan().sum() > _MOST_NAN * truth.numel():  # one NaN in a state leaves all later steps unchecked
+        return True
     sizes = truth.abs().nan_to_num_(0, 0).flatten()
     largest = float(sizes.max())
     sample = sizes[:: len(sizes) // _SAMPLES | 1]

@@ -103,11 +103,12 @@ def _with_sizes(step: Step, region: Region, specs: list[TensorSpec], result: Ten
         before, after = region.specs[number].shape[named["dim"]], specs[number].shape[named["dim"]]
         grows = step.name == "slice" and result.shape[named["dim"]] != old.shape[named["dim"]]
         for name in {"start", "end", "index"} & named.keys():
-            # A position keeps its distance from the nearer end.
-            if named[name] is not None and named[name] < 2**62:
-                at_end = name == "end" if grows else 2 * abs(named[name]) > before
-                if (at_end and named[name] >= 0) or (named[name] < 0 and at_end != grows):
-                    named[name] += (after - before) * (1 if named[name] >= 0 else -1)
+            # A slice that grows keeps its distance from both ends, and any other position from the nearer one.
+            position = named[name]
+            if position is not None and 0 <= position < 2**62 and (name == "end" if grows else 2 * position > before):
+                named[name] += after - before
+            elif position is not None and position < 0 and grows and name == "start":
+                named[name] -= after - before
     return replace(step, arguments=tuple(named.items()))
 
 
