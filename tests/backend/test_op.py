@@ -186,3 +186,25 @@ def test_bad_use_is_a_type_error(bad):
 def test_explain_says_why_a_call_was_traced_as_usual(interpreted):
     report = torch_kband.explain(op(lambda x: (decayed(x[:, :2]), x)), sequence())
     assert any("returns an input" in (region.reason or "") for region in report.regions)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spelling", ["op", "twin", "custom op"])
+@torch.no_grad()
+def test_a_kernel_replaces_the_node_and_follows_its_reads(request, device, spelling):
+    request.getfixturevalue("on_gpu" if device == "cuda" else "interpreted")
+    scale = 1.0
+
+    def plain(x: torch.Tensor) -> torch.Tensor:
+        return decayed(x * scale)
+
+    if spelling == "custom op":
+        function = torch.library.custom_op(f"kband_tests::replaced_{device}", plain, mutates_args=())
+        function.register_fake(torch.empty_like)
+    else:
+        function = op(plain, same_as=(lambda x: decayed(x) * scale) if spelling == "twin" else None)
+    x, compiled = sequence(40, device=device), torch.compile(lambda x: function(x), backend="kband", fullgraph=True)
+    assert [region.status for region in torch_kband.explain(lambda x: function(x), x).regions] == ["replaced"]
+    torch.testing.assert_close(compiled(x), plain(x))
+    scale = 2.0
+    torch.testing.assert_close(compiled(x), plain(x))

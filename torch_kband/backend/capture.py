@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_unflatten
 from torch_kband.backend import bodies, dynamo, opaque
 from torch_kband.backend.calls import ORIGINAL, TWIN, Call, Layout, Modes, Output, layout_of
 from torch_kband.backend.frames import Frame, Operand, RestartAnalysis, comptime
-from torch_kband.backend.reads import Path, Reads, Unfollowable
+from torch_kband.backend.reads import Checklist, Path, Reads, Unfollowable
 from torch_kband.backend.rehearsal import check_original, gradient_flow, real_layout
 from torch_kband.backend.report import Cause, Kept
 from torch_kband.backend.sandbox import SideEffect
@@ -95,15 +95,11 @@ def _capture(frame: Frame, line: str) -> None:
     if outcome.operator is not None:
         frame.specialise(operands)
     for anchor in filter(reads.found.__contains__, frame.anchors):
-        frame.guard(anchor, partial(_holds, reads, anchor), f"what the op at {line} reads is unchanged")
+        frame.guard(anchor, Checklist(reads, anchor).holds, f"what the op at {line} reads is unchanged")
     if outcome.operator is None:
         frame.trace_twin()
     else:
         frame.call(outcome.operator, operands, partial(_assemble, frame, outcome))
-
-
-def _holds(reads: Reads, anchor: Path, value: Any) -> bool:
-    return reads.read_again(value, anchor) is not None
 
 
 def _assemble(frame: Frame, outcome: _Outcome, results: list[Any]) -> Any:

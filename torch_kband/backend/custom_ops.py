@@ -1,7 +1,7 @@
 """The Python body of a user's `torch.library.custom_op`. That module's private API is used here alone."""
 
-import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from torch_kband.backend import dynamo
 from torch_kband.backend.frames import guard_compiled_code
-from torch_kband.backend.reads import Reads, Unfollowable, is_constant
+from torch_kband.backend.reads import Checklist, Reads, Unfollowable, is_constant
 from torch_kband.backend.report import Cause, Kept
 from torch_kband.backend.sandbox import Sandbox
 from torch_kband.region.trace import Untraceable
@@ -40,8 +40,10 @@ def open_custom_op(node: Node) -> Callable[..., Any] | None:
         except Unfollowable as reason:
             raise Untraceable(f"the custom op {name} stays closed, because {reason}") from None
 
+    checklist = cache(lambda: Checklist(reads, ()))  # made at the first check, when all tracing is over
+
     def holds() -> bool:
-        return reads.read_again(_kernel(definition, device)) is not None
+        return checklist().holds(_kernel(definition, device))
 
     def was_replaced() -> bool:
         """An op that stays reads for itself, and a guard would only make Dynamo compile again."""
@@ -57,7 +59,7 @@ def _kernel(definition: Any, device: str) -> Any:
         return None
     if registered in definition._disabled_kernel:
         return definition._init_fn
-    wrapper = inspect.unwrap(definition._backend_fns[registered])
+    wrapper = definition._backend_fns[registered].__wrapped__
     return wrapper.__closure__[wrapper.__code__.co_freevars.index("fn")].cell_contents
 
 

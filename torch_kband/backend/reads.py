@@ -8,12 +8,14 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
 
 MOST_READS = 4096  # each is checked again at every call
 MISSING = object()
+_ABSENCES = (AttributeError, LookupError, ValueError)  # the last from an empty cell
 
 # A name is an attribute, and a key in a tuple of one is an item.
 Path = tuple[str | tuple[Any], ...]
@@ -103,18 +105,24 @@ def summary(value: Any) -> Read:
     if cls is types.FunctionType:
         return Read(Kind.FUNCTION, value.__code__)
     if cls in (types.MethodType, partial):
-        return Read(Kind.PARTIAL if cls is partial else Kind.METHOD)
+        return Read(Kind.PARTIAL if cls is partial else Kind.METHOD, cls)
     return Read(Kind.CLASS, value) if isinstance(value, type) else Read(Kind.OBJECT, cls)
 
 
-def follow(owner: Any, step: str | tuple[Any]) -> Any:
+def _getter(step: str | tuple[Any]) -> Callable[[Any], Any]:
+    if not isinstance(step, str):
+        return itemgetter(step[0])
+    return attrgetter(step) if "." not in step else lambda owner: getattr(owner, step)
+
+
+def _follow(owner: Any, step: str | tuple[Any]) -> Any:
     try:
-        return getattr(owner, step) if isinstance(step, str) else owner[step[0]]
-    except (AttributeError, LookupError, ValueError):  # the last from an empty cell
+        return _getter(step)(owner)
+    except _ABSENCES:
         return MISSING
 
 
-def held(value: Any) -> Callable[[], Any]:
+def _held(value: Any) -> Callable[[], Any]:
     """Weakly where it can be, so that compiled code does not keep a model alive."""
     try:
         return weakref.WeakMethod(value) if isinstance(value, types.MethodType) else weakref.ref(value)
@@ -148,9 +156,9 @@ class Reads:
         if len(self.found) >= MOST_READS:
             raise Unfollowable(f"it reads more than {MOST_READS} values")
         self.at(path[:-1])
-        value = self.real[path] = follow(self.real[path[:-1]], path[-1])
+        value = self.real[path] = _follow(self.real[path[:-1]], path[-1])
         read = self.found[path] = Read(Kind.SCOPE) if path[-1] == "__globals__" else summary(value)
-        if read.kind is Kind.TENSOR and value is not follow(self.real[path[:-1]], path[-1]):
+        if read.kind is Kind.TENSOR and value is not _follow(self.real[path[:-1]], path[-1]):
             raise Unfollowable(f"the tensor {path[-1]} is made anew whenever it is read")
         has_identity = read.kind in (Kind.FUNCTION, Kind.CLASS, Kind.OBJECT)
         if has_identity and (first := self._paths.setdefault(id(value), path)) != path:
@@ -159,27 +167,67 @@ class Reads:
 
     def pin(self, path: Path) -> None:
         self.at(path)
-        self.pinned[path] = held(self.real[path])
+        self.pinned[path] = _held(self.real[path])
 
     def close(self) -> None:
         self.real, self._paths = {}, {}
 
     def read_again(self, value: Any, start: Path = ()) -> dict[Path, Any] | None:
         """The values at `start` and below it, with `value` standing there now. None if any read would differ."""
-        values: dict[Path, Any] = {}
-        for path, read in self.found.items():
-            if path == start:
-                now = value
-            elif (owner := path[:-1]) in values:
-                now = follow(values[owner], path[-1])
-            else:
-                continue
-            is_same = read.kind is Kind.SCOPE or (read.kind is Kind.CONSTANT and now is read.value)
-            if not is_same and summary(now) != read:
+        checklist = Checklist(self, start)
+        values = checklist.values(value)
+        return None if values is None else dict(zip(checklist.paths, values))
+
+
+class Checklist:
+    """The reads at one path and below it, laid out to be checked at every call of the compiled code."""
+
+    def __init__(self, reads: Reads, start: Path) -> None:
+        self.paths = [path for path in reads.found if path[: len(start)] == start]
+        numbers = {path: number for number, path in enumerate(self.paths)}
+        self._root = _test(reads.found[start])
+        self._steps = [(numbers[x[:-1]], _getter(x[-1]), _test(reads.found[x])) for x in self.paths[1:]]
+        self._equal = [(numbers[x], numbers[y]) for x, y in reads.first.items() if x in numbers and y in numbers]
+        self._pinned = [(numbers[path], real) for path, real in reads.pinned.items() if path in numbers]
+
+    def values(self, root: Any) -> list[Any] | None:
+        if not self._root(root):
+            return None
+        values = [root]
+        for owner, get, test in self._steps:
+            try:
+                value = get(values[owner])
+            except _ABSENCES:
+                value = MISSING
+            if not test(value):
                 return None
-            if path in self.first and values.get(self.first[path], now) is not now:
-                return None
-            if path in self.pinned and not _is_same(self.pinned[path](), now):
-                return None
-            values[path] = now
-        return values
+            values.append(value)
+        if any(values[one] is not values[other] for one, other in self._equal):
+            return None
+        return values if all(_is_same(real(), values[number]) for number, real in self._pinned) else None
+
+    def holds(self, root: Any) -> bool:
+        return self.values(root) is not None
+
+
+def _test(read: Read) -> Callable[[Any], bool]:
+    """Whether a value has this summary, without making one where nothing has changed."""
+    value, detail = read.value, read.detail
+    match read.kind:
+        case Kind.SCOPE:
+            return lambda _: True
+        case Kind.MISSING:
+            return lambda x: x is MISSING
+        case Kind.TENSOR:
+            return lambda x: isinstance(x, torch.Tensor)
+        case Kind.CONSTANT:
+            return lambda x: x is value or summary(x) == read
+        case Kind.SEQUENCE:
+            return lambda x: type(x) is detail[0] and len(x) == detail[1]
+        case Kind.MAPPING | Kind.SET:
+            return lambda x: type(x) is detail[0] and tuple(x) == detail[1]
+        case Kind.FUNCTION:
+            return lambda x: type(x) is types.FunctionType and x.__code__ is detail
+        case Kind.CLASS:
+            return lambda x: x is detail
+    return lambda x: type(x) is detail

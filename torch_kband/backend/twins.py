@@ -47,7 +47,8 @@ def verify_twin(
     def fresh_ones_tell() -> bool:
         if not isinstance(drawer, LoopDrawer):
             return any(map(tells, (Draw.FRESH, *drawer.fallbacks())))
-        for drawer.temper in TEMPERS:  # until the recurrence is stable
+        for temper in TEMPERS:  # until the recurrence is stable
+            drawer.temper = temper
             if tells(Draw.FRESH):
                 return True
         return False
