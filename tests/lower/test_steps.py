@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -83,11 +84,11 @@ def test_a_large_state_is_refused():
 
 
 def test_offsets_within_a_block_are_wide_where_they_must_be():
-    inputs = [torch.empty(shape, device="meta") for shape in ((2**28,), (64, 2**28))]
+    inputs = [torch.empty(shape, device="meta") for shape in ((2**28,), (128, 2**28))]
     space = derive(Case(lambda h, x: (h + x,) * 2, [()], [()], [], True).region(inputs))
     for lowering in ("stepped", "scanned"):
         source = space.build(first_guess(space, lowering)).source
-        assert "step_int64 = step.to(tl.int64)" in source and "step_int64 * in1_stride0" in source
+        assert re.search(r"step(_int64|\.to\(tl\.int64\)) \* in1_stride0", source)
 
 
 @pytest.mark.slow
@@ -100,7 +101,7 @@ def test_random_schedule(seed, device):
             choices = {field: rng.choice(values[:4]) for field, values in space.choices(lowering).items()}
             yield replace(first_guess(space, lowering), **choices)
 
-    check(case, case.inputs(rng.choice([1, 2, 9, 17]), device=device), schedules)
+    check(case, case.inputs(rng.choice([2, 3, 9, 17]), device=device), schedules)
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from itertools import product
 from math import prod
 
 from torch_kband.formula import build, integers, rewrite
-from torch_kband.formula.nodes import IDENTITY, Const, Expr, Fold, Index, Load, Output, Scan, Tensor
+from torch_kband.formula.nodes import IDENTITY, Const, Expr, Fold, Index, Load, Op, Output, Scan, Tensor
 from torch_kband.formula.outputs import substituted
 from torch_kband.formula.recurrence import Carry, Recurrence
 from torch_kband.lower.independence import Walk, needed_carries, own_indices
@@ -49,11 +49,27 @@ class _Components:
                 numbers = [number.value for number in entry.values()]
                 indices = tuple(Const(0) if index in entry else index for index in carry.before.indices)
                 before = Load(_component(carry.before.tensor, numbers), indices, carry.before.precision)
-                initial, update = (self._visit(rewrite.substitute(x, entry)) for x in (carry.initial, carry.update))
+                values = (carry.initial, self._regrouped(carry.update))
+                initial, update = (self._visit(rewrite.substitute(value, entry)) for value in values)
                 carries.append(Carry(before, _component(carry.after, numbers), initial, update))
         outputs, finals = tuple(self._outputs(form.outputs)), tuple(self._outputs(form.finals))
         form = Recurrence(form.time, tuple(carries), outputs, finals)
         return Recurrence(form.time, needed_carries(form, [x.value for x in (*outputs, *finals)]), outputs, finals)
+
+    def _regrouped(self, expr: Expr) -> Expr:
+        """With the factors that all entries share multiplied first, and so only once."""
+
+        def rule(node: Expr, visit: rewrite.Visit) -> Expr | None:
+            def differs(part: Expr) -> bool:
+                return not part.free.isdisjoint(self.short)
+
+            parts = rewrite.factors(node, lambda part: differs(part) and isinstance(part, Op) and part.name == "mul")
+            shared = [part for part in parts if not differs(part) and not isinstance(part, Const)]
+            if len(shared) < 2 or self.form.reads_state(node):
+                return None
+            return build.mul(*shared, *(visit(part) for part in parts if differs(part) or isinstance(part, Const)))
+
+        return rewrite.transform(expr, rule)
 
     def _entries(self, target: Load) -> list[dict[Index, Const]]:
         own = [index for index in own_indices(target) if index in self.short]

@@ -23,6 +23,14 @@ def exp(tiles: Builder, x: Value, factor: float = 1.0) -> Value:
     return tiles("exp2", scaled(tiles, factor * LOG2_E, x))
 
 
+def prompt_tanh(tiles: Builder, x: Value) -> Value:
+    """For 16 bits, with more operations than `function` takes but fewer that wait for one another."""
+    size = tiles("abs", x)
+    fade = exp(tiles, size, -2)
+    signed = tiles("where", tiles("lt", x, 0.0), tiles("sub", fade, 1.0), tiles("sub", 1.0, fade))
+    return tiles("where", tiles("lt", size, _SMALL), x, tiles("fast_dividef", signed, tiles("add", 1.0, fade)))
+
+
 def function(tiles: Builder, name: str, args: list[Value], narrow: bool) -> Value:
     x = args[0]
 

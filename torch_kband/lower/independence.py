@@ -23,6 +23,11 @@ def padded_size(extent: int) -> int:
     return 1 << (extent - 1).bit_length()
 
 
+def power_below(count: int) -> int:
+    """The largest power of two up to the count, and at least 1."""
+    return 1 << max(count.bit_length() - 1, 0)
+
+
 def own_indices(target: Load) -> list[Index]:
     return [index for position in target.indices for index in sorted(position.free, key=lambda x: x.name)]
 

@@ -11,7 +11,7 @@ from torch_kband.formula.nodes import Index, Load, Named, Output, Tensor
 from torch_kband.formula.recurrence import Recurrence
 from torch_kband.lower.components import written_out
 from torch_kband.lower.frame import Place, State, block_of
-from torch_kband.lower.independence import MAX_STATE, Walk, own_indices, padded_size, walks
+from torch_kband.lower.independence import MAX_STATE, Walk, own_indices, padded_size, power_below, walks
 from torch_kband.lower.precision import Arithmetic
 from torch_kband.lower.scanned_algebra import MOST_COUPLED, Composable, levels
 from torch_kband.lower.schedule import Schedule
@@ -56,9 +56,12 @@ class Scanned:
             rows = min(max(room * warps // 4 // lanes, 16), 1024, max(padded_size(time.extent), 16))
             # Segments read the inputs once more for each level, so they must bring many more programs.
             spare = min(_PROGRAMS // cdiv(walk.channels, lanes), time.extent // (4 * rows), _MOST_SEGMENTS)
-            segments = padded_size(spare + 1) // 2 if spare >= 4 else 1
+            segments = power_below(spare) if spare >= 4 else 1
             guesses.append(Schedule("scanned", rows=rows, values=lanes, warps=warps, segments=segments))
-        return list(dict.fromkeys([*guesses, replace(guesses[0], segments=1)]))
+        guesses = list(dict.fromkeys([*guesses, replace(guesses[0], segments=1)]))
+        return (
+            guesses[:2] if walk.channels >= 16 * _PROGRAMS else guesses
+        )  # with many channels, stepping does less work
 
     def choices(self) -> Mapping[str, tuple[Any, ...]]:
         extent, channels = self._main.form.time.extent, padded_size(self._main.channels)

@@ -44,7 +44,12 @@ class Composable:
     @property
     def name(self) -> str:
         marks = ("gated" * bool(self.gates), self.plus, "pairs" * (len(self.carries) > 1), "reset" * bool(self.resets))
-        return "_".join(filter(None, ("compose", *marks)))
+        return "_".join(filter(None, ("compose", *marks, "growing" * self.may_overflow)))
+
+    @property
+    def may_overflow(self) -> bool:
+        """Gates above 1 may overflow together while the state stays 0, and inf * 0 is NaN."""
+        return self.plus == "sum" and (len(self.gates) > 1 or not all(map(_at_most_one, self.gates)))
 
     def applied(self, tiles: Builder, state: Sequence[Value], element: Sequence[Value]) -> list[Value]:
         """The state after the step."""
@@ -62,8 +67,7 @@ class Composable:
         for row, column in (divmod(number, count) for number in range(len(self.gates))):
             rows, columns = later[count * (row + 1) : count * (row + 2)], earlier[count + column :: count][:count]
             gate = self._product(tiles, rows, columns)
-            # Gates above 1 may overflow together while the state stays 0, and inf * 0 is NaN.
-            results.append(tiles("saturated", gate) if self.plus == "sum" else gate)
+            results.append(tiles("saturated", gate) if self.may_overflow else gate)
         return results + [tiles("maximum", earlier[-1], later[-1]) for _ in self.resets]
 
     def _product(self, tiles: Builder, row: Sequence[Value], column: Sequence[Value]) -> Value:
@@ -76,6 +80,20 @@ class Composable:
         larger = tiles("maximum_or_nan", left, right)
         corner = tiles("log1p", elementary.exp(tiles, tiles("abs", tiles("sub", left, right)), -1))
         return tiles("where", tiles("eq", tiles("abs", larger), math.inf), larger, tiles("add", larger, corner))
+
+
+def _at_most_one(gate: Expr) -> bool:
+    """In size, whatever the data."""
+    match gate:
+        case Const(value):
+            return bool(abs(value) <= 1)
+        case Op("sigmoid" | "tanh") | Op("sub", (Const(1.0), Op("sigmoid"))):
+            return True
+        case Op("exp", (Op("mul", (Const(factor), Op("sigmoid" | "exp" | "abs"))),)):
+            return bool(factor < 0)
+        case Op("mul" | "where", args):
+            return all(map(_at_most_one, args[-2:]))
+    return False
 
 
 def levels(form: Recurrence) -> list[list[Composable]]:

@@ -1,14 +1,15 @@
 """A frame for the step of a recurrence: its carries are tiles on chip, which it reads at any positions."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from math import prod
+from math import inf, prod
 
 import torch
 
-from torch_kband.formula import rewrite
+from torch_kband.formula import build, rewrite
 from torch_kband.formula.errors import Unsupported
-from torch_kband.formula.nodes import IDENTITY, Expr, Fold, Index, Load, Output, Reduce, Scan, Tensor
+from torch_kband.formula.nodes import IDENTITY, Expr, Fold, Index, Load, Op, Output, Reduce, Scan, Tensor
 from torch_kband.formula.recurrence import Carry
+from torch_kband.lower import elementary
 from torch_kband.lower.frame import Frame, Place, Same, block_of, dot_sides, fixed_width
 from torch_kband.lower.independence import MAX_STATE, Walk, padded_size
 from torch_kband.lower.writer import KernelDraft, Writer, cdiv
@@ -101,7 +102,26 @@ class StateFrame(Frame):
             return self._read(self.state[expr.tensor], moves)
         if isinstance(expr, Scan):
             return self._running(expr)
+        if isinstance(expr, Op) and expr.name == "exp" and (value := self._decay(expr.args[0])):
+            return value
+        if isinstance(expr, Op) and expr.name == "tanh" and self.arithmetic.narrow and self.form.reads_state(expr):
+            return elementary.prompt_tanh(self.tiles, self(expr.args[0]))
         return super()._emit(expr)
+
+    def _decay(self, exponent: Expr) -> Value | None:
+        """exp(rate * x) with one product a step, if the rate is the same at every step."""
+        tiles, (factor, rest) = self.tiles, build.constant_factor(exponent)
+        match rest:
+            case Op("mul", sides):
+                steady = [self.form.time not in side.free and not self.form.reads_state(side) for side in sides]
+                if sum(steady) == 1:
+                    rate, other = map(self, sides if steady[0] else sides[::-1])
+                    scaled = tiles("mul", factor * elementary.LOG2_E, rate)
+                    finite = tiles("lt", tiles("abs", rate), inf)  # then it stays so, since x may be 0
+                    return tiles(
+                        "exp2", tiles("mul", tiles("where", finite, tiles("saturated", scaled), scaled), other)
+                    )
+        return None
 
     def _read(self, value: Value, moves: Sequence[tuple[Axis, Expr]]) -> Value:
         """The tile with each of these axes read at a position."""

@@ -8,21 +8,25 @@ from torch_kband.formula.nodes import Expr, Fold, Op, Output, Tensor
 from torch_kband.formula.recurrence import Recurrence
 from torch_kband.lower.components import written_out
 from torch_kband.lower.frame import Place, State
-from torch_kband.lower.independence import MAX_STATE, Walk, padded_size, walks
+from torch_kband.lower.independence import MAX_STATE, Walk, padded_size, power_below, walks
 from torch_kband.lower.precision import Arithmetic
 from torch_kband.lower.schedule import Schedule
 from torch_kband.lower.state_frame import SMALLEST_DOT, StateFrame, has_matrix, lane_sizes, unused_name
 from torch_kband.lower.stepped_block import Block, neighbours
 from torch_kband.lower.stepped_hoist import hoistable, write_hoisted
-from torch_kband.lower.writer import KernelDraft
+from torch_kband.lower.writer import KernelDraft, cdiv
 from torch_kband.tile.builder import named
 from torch_kband.tile.program import Value
 
 _WARP = 32
+_ALL_REGISTERS = 255
 _BUSY_THREADS = 2**16  # with this many, other warps hide the wait for memory
 _BLOCK_OPERATIONS = 1400  # in one turn of the loop; more compile slowly and overflow the instruction cache
-_BLOCK_BYTES = 512  # that a thread holds of one block's inputs
-_RESIDENT_BYTES = 128 * 1024  # of the matrices that stay on chip for all steps
+_TOGETHER = 4  # threads that share a row of inputs, at the least
+_BLOCK_BYTES = 576  # that a thread holds of one block's inputs
+_RESIDENT_BYTES = 136 * 1024  # of the matrices that stay on chip for all steps
+_REGISTER_BYTES = 200 * 1024  # of those that fit in the registers of one large program
+_PROGRAMS = 256  # that fill a GPU
 _INVARIANTS_OF_A_THREAD = 96
 _POWERS = tuple(2**n for n in range(12))
 
@@ -48,41 +52,36 @@ class Stepped:
             return tiled
         invariants = [load for load in self._main(True).step_loads if self._main(True).form.time not in load.free]
         first, second = (unrolled, tiled) if len(invariants) <= _INVARIANTS_OF_A_THREAD else (tiled, unrolled)
-        return [*first[:2], *second[:2], *first[2:]]
+        return [first[0], second[0], *first[1:], *second[1:2]]
 
     def _guesses(self, unroll: bool) -> list[Schedule]:
         walk = self._main(unroll)
-        base = Schedule("stepped", rows=1, columns=self._terms(walk), unroll=unroll, hoist=bool(hoistable(walk)))
-        return list(dict.fromkeys(_tiles(walk, base) if walk.mixed else _threads(walk, base)))
-
-    def _terms(self, walk: Walk) -> int:
-        """All of them, if the matrices can stay on chip."""
-        entries = sum(walk.width(load) for load in walk.step_loads)
-        fits = entries * (2 if self.arithmetic.narrow else 4) <= _RESIDENT_BYTES
-        longest = max((node.index.extent for node in walk.step_nodes if isinstance(node, Fold)), default=1)
-        return min(max(padded_size(longest), SMALLEST_DOT), _POWERS[-1]) if fits else 32
+        base = Schedule("stepped", rows=1, columns=_terms(walk), unroll=unroll, hoist=bool(hoistable(walk)))
+        return list(dict.fromkeys(_tiles(walk, base, self.arithmetic.narrow) if walk.mixed else _threads(walk, base)))
 
     def choices(self) -> Mapping[str, tuple[Any, ...]]:
         tiled, unrolled = self._main(False), self._main(True)
         most_lanes = min(max(padded_size(tiled.channels), _WARP), 512, MAX_STATE // max(tiled.state_entries, 1))
         choices: dict[str, tuple[Any, ...]] = {
-            "rows": tuple(n for n in _POWERS if n <= (4 if unrolled.mixed else 2 * _block_steps(unrolled))),
+            "rows": tuple(n for n in _POWERS if n <= min(2 * _block_steps(tiled), 16 if tiled.mixed else 64)),
             "values": tuple(n for n in _POWERS if n <= most_lanes and (tiled.mixed or n >= SMALLEST_DOT)),
             "warps": (1, 2, 4, 8, 16),
             "stages": (1, 2, 3, 4, 6, 8),
+            "max_registers": (64, 128, _ALL_REGISTERS, None),
         }
         if unrolled is not tiled:
             choices["unroll"] = (False, True)
         if hoistable(tiled):
             choices["hoist"] = (False, True)
         if has_matrix(tiled):
-            choices["columns"] = tuple(n for n in _POWERS if SMALLEST_DOT <= n <= max(self._terms(tiled), 256))
+            choices["columns"] = tuple(n for n in _POWERS if SMALLEST_DOT <= n <= max(_terms(tiled), 256))
             choices["exact_dots"] = (False,) if self.arithmetic.narrow else (False, True)
         return choices
 
     def write(self, draft: KernelDraft, schedule: Schedule) -> None:
         for walk in self._walks[schedule.unroll]:
-            _write_walk(draft, write_hoisted(draft, walk, schedule.side_warps) if schedule.hoist else walk, schedule)
+            rest = write_hoisted(draft, walk, schedule.side_warps) if schedule.hoist else walk
+            _write_walk(draft, rest, replace(schedule, rows=min(schedule.rows, 2 * _block_steps(rest))))
 
 
 def _in_components(walk: Walk) -> Walk:
@@ -94,45 +93,64 @@ def _in_components(walk: Walk) -> Walk:
 def _block_steps(walk: Walk) -> int:
     operations = sum(isinstance(node, Op) for node in walk.step_nodes) + 2 * len(walk.step_loads) + 1
     varying = (load for load in walk.step_loads if walk.form.time in load.free)
-    loaded = sum(load.tensor.spec.dtype.itemsize * walk.width(load) for load in varying)
-    most = min(_BLOCK_OPERATIONS // operations, (_BLOCK_BYTES + 64) // max(loaded, 1), 32)
-    return padded_size(max(most, 1) + 1) // 2
+    loaded = sum(load.tensor.spec.dtype.itemsize * cdiv(walk.width(load), _TOGETHER) for load in varying)
+    most = min(_BLOCK_OPERATIONS // operations, _BLOCK_BYTES // max(loaded, 1), 32)
+    return power_below(most)
 
 
 def _threads(walk: Walk, base: Schedule) -> list[Schedule]:
     """A thread for each channel."""
     steps = _block_steps(walk)
-    shorter = max(steps // 2, 1)
-    few = [
-        replace(base, rows=steps, values=64, warps=2, stages=4),
-        replace(base, rows=shorter, values=32, warps=1, stages=6),
-    ]
-    many = [replace(base, rows=min(shorter, 8), values=128, warps=4, stages=3)]
-    return many + few if walk.channels >= _BUSY_THREADS else few[::-1] + many if walk.channels <= _WARP else few + many
+    # Without a stated limit, the assembler saves registers for warps that are not there, and loads too late.
+    pair = replace(base, rows=steps, values=2 * _WARP, warps=2, stages=4, max_registers=_ALL_REGISTERS)
+    single = replace(pair, values=_WARP, warps=1, stages=6)
+    # Of a short block, two warps would get too few bytes each to copy them ahead.
+    few = [single, pair] if steps < 8 or walk.channels <= _WARP else [pair, single]
+    many = [replace(base, rows=min(steps, 8), values=4 * _WARP, warps=4, stages=3)]
+    return many + few if walk.channels >= _BUSY_THREADS else few + many
 
 
-def _tiles(walk: Walk, base: Schedule) -> list[Schedule]:
+def _tiles(walk: Walk, base: Schedule, narrow: bool) -> list[Schedule]:
     """The state lies across the threads of a program."""
     widest = max(walk.state_entries, *map(walk.width, walk.targets))
 
-    def with_lanes(lanes: int, entries: int, for_each_warp: int) -> Schedule:
-        return replace(base, values=lanes, warps=min(padded_size(max(entries // for_each_warp, 1)), 8))
+    most_lanes = power_below(MAX_STATE // widest)
+
+    def with_lanes(lanes: int, for_each_warp: int) -> Schedule:
+        return replace(base, values=lanes, warps=min(padded_size(max(lanes * widest // for_each_warp, 1)), 8))
 
     if has_matrix(walk):
         weights = sum(map(walk.width, walk.step_loads))
-        guesses = [with_lanes(1, max(weights, widest), 1024), replace(base, values=1, warps=4, columns=32)]
-        if SMALLEST_DOT * widest <= MAX_STATE and walk.independent:
-            guesses.insert(walk.channels <= 256, with_lanes(SMALLEST_DOT, max(SMALLEST_DOT * widest, 2048), 512))
+        alone = replace(base, values=1, warps=min(padded_size(max(weights // 1024, 1)), 8))
+        guesses = [alone, replace(alone, warps=4, columns=32)]
+        if base.columns < _all_terms(walk) and 4 * weights <= _REGISTER_BYTES:
+            guesses.insert(0, replace(alone, warps=16, columns=_all_terms(walk)))
+        if most_lanes >= SMALLEST_DOT and walk.independent:
+            first = walk.channels > _PROGRAMS or (narrow and base.columns == _all_terms(walk))
+            guesses.insert(not first, with_lanes(SMALLEST_DOT, 256))
         return guesses
-    lanes = padded_size(max(min(512 // widest, walk.channels // 256), 1))
-    wider = min(4 * lanes, padded_size(MAX_STATE // widest + 1) // 2)
-    first = with_lanes(lanes, lanes * widest, 512)
-    return [first, replace(first, rows=4), with_lanes(wider, wider * widest, 256)]
+    lanes = padded_size(max(min(256 // widest, walk.channels // _PROGRAMS), 1))
+    first = with_lanes(lanes, 256)
+    blocked = replace(first, rows=min(_block_steps(walk), 8), stages=4)
+    wider = with_lanes(min(4 * lanes, most_lanes), 512)
+    return [replace(blocked, max_registers=_ALL_REGISTERS), first, wider] if first.warps == 1 else [first, wider]
+
+
+def _all_terms(walk: Walk) -> int:
+    longest = max((node.index.extent for node in walk.step_nodes if isinstance(node, Fold)), default=1)
+    return min(max(padded_size(longest), SMALLEST_DOT), _POWERS[-1])
+
+
+def _terms(walk: Walk) -> int:
+    """All of them, if the matrices can stay on chip."""
+    itemsize = max((carry.after.spec.dtype.itemsize for carry in walk.form.carries), default=4)
+    fits = itemsize * sum(map(walk.width, walk.step_loads)) <= _RESIDENT_BYTES
+    return _all_terms(walk) if fits else 32
 
 
 def _write_walk(draft: KernelDraft, walk: Walk, schedule: Schedule) -> None:
     form, steps = walk.form, schedule.rows if walk.form.carries or walk.form.outputs else 1
-    lanes = min(schedule.values, padded_size(MAX_STATE // max(map(walk.width, walk.targets)) + 1) // 2)
+    lanes = min(schedule.values, power_below(MAX_STATE // max(map(walk.width, walk.targets))))
     frame = StateFrame(draft, walk, lane_sizes(walk, lanes), schedule.columns)
     tiles, length, beside = frame.tiles, frame.writer.length(form.time), neighbours(walk)
 
