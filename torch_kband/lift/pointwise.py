@@ -223,7 +223,10 @@ def gelu(call: Call) -> Expr:
 
 @rule("logaddexp")
 def logaddexp(call: Call) -> Expr:
-    left, right = call.operand(), call.operand("other")
+    return log_add_exp(call.operand(), call.operand("other"))
+
+
+def log_add_exp(left: Expr, right: Expr) -> Expr:
     larger = apply("maximum", left, right)
     return choose(_OF_FLOAT["isinf"](larger), larger, add(larger, _soft_corner(sub(left, right))))
 

@@ -25,8 +25,10 @@ class Lowering(Protocol):
     def write(self, draft: KernelDraft, schedule: Schedule) -> None: ...
 
 
+Lowerings = Mapping[str, Callable[[Recurrence, Arithmetic], Lowering]]
+
 # The most promising first, and the most general last.
-LOWERINGS: dict[str, Callable[[Recurrence, Arithmetic], Lowering]] = {
+LOWERINGS: Lowerings = {
     "chunked": Chunked,
     "scanned": Scanned,
     "stepped": Stepped,
@@ -37,12 +39,12 @@ _STARTS_OF_A_RUNNER_UP = 3
 class RecurrentSpace:
     """Raises `Unsupported` if no lowering applies."""
 
-    def __init__(self, region: Region, form: Recurrence) -> None:
+    def __init__(self, region: Region, form: Recurrence, lowerings: Lowerings = LOWERINGS) -> None:
         self.region, self.form = region, form
         self._drafts: dict[Schedule, KernelDraft] = {}
         self._lowerings: dict[str, Lowering] = {}
         self.refusals: dict[str, str] = {}
-        for name, recognise in LOWERINGS.items():
+        for name, recognise in lowerings.items():
             try:
                 self._lowerings[name] = recognise(form, self._arithmetic(exact_dots=False))
                 self.build(self._lowerings[name].starts()[0])
