@@ -61,6 +61,7 @@ simple("rounding_start", lambda h, t, x, a, w: h * 0.3 + x[:, t], lambda x, w: x
 simple("strided_start", lambda h, t, x, a, w: h.reshape(-1).sin().view(3, 5) + x[:, t], lambda x, w: x[:, 0])
 simple("running_mean", lambda h, t, x, a, w: h + (x[:, t] - h) / (t + 1), lambda x, w: 0)
 simple("reciprocal", lambda h, t, x, a, w: h * (1 - 0.01 * t) + x[:, t] * (1 / (t + 2)))
+simple("fractions", lambda h, t, x, a, w: h * (t / (t + 1)) + x[:, t] * (1 - 1 / (t + 2)) + (t - 1) / (t + 2))
 simple("bias_correction", lambda h, t, x, a, w: h * 0.99**t + x[:, t] / (1 - 0.9 ** (t + 1)))
 simple("alternating", lambda h, t, x, a, w: h * a[:, t] + x[:, t] * (-1) ** t)
 simple("scaled_by_time", lambda h, t, x, a, w: torch.add(h, x[:, t], alpha=0.1 * t + 2).clamp(-3, 0.5 * t))

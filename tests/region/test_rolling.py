@@ -217,6 +217,7 @@ def test_the_function_sees_a_gpu_that_need_not_exist():
     assert lengths(rolled(fn, *described(inputs(9), "cuda"))) == [9]
 
 
+@pytest.mark.slow
 def test_inside_a_backend_on_dynamos_nodes():
     found = []
 

@@ -82,7 +82,7 @@ class _Writer:
         def encoded(item: Any) -> Any:
             return self.refs[item] if isinstance(item, Value) else item
 
-        named = {
+        named: dict[str, Any] = {
             k: tuple(map(encoded, x)) if isinstance(x, tuple) else encoded(x) for k, x in value.arguments().items()
         }
         if value.kind.name == "part":

@@ -16,24 +16,29 @@ _SCALES |= {("addcdiv", "value"): "tensor1"}
 
 @dataclass(frozen=True)
 class Series:
-    """`offset + scale * t`, or `offset + scale * ratio**t`, or the reciprocal of either."""
+    """`(offset + scale * t) / (1 + bend * t)`, or `offset + scale * ratio**t`, or the reciprocal of either."""
 
     offset: float
     scale: float
     ratio: float | None = None
     inverted: bool = False
+    bend: float = 0.0
 
     def tensor(self, tape: Tape, length: int, dtype: torch.dtype) -> Value:
         whole = isinstance(self.scale, int)
         shape, wide = (length,), torch.int64 if whole else torch.float64
         start, step = (self.offset, self.scale) if whole else (0, 1)
         bounds = {"start": start, "end": start + step * length, "step": step}
-        x = tape.call(aten.arange.start_step, shape, wide, **bounds, dtype=wide, device=Here())
+        x = times = tape.call(aten.arange.start_step, shape, wide, **bounds, dtype=wide, device=Here())
         if self.ratio is not None:
             x = tape.call(aten.pow.Scalar, shape, wide, self=self.ratio, exponent=x)
         if not whole:
             x = tape.call(aten.mul.Tensor, shape, wide, self=x, other=self.scale)
             x = tape.call(aten.add.Tensor, shape, wide, self=x, other=self.offset)
+        if self.bend:
+            below = tape.call(aten.mul.Tensor, shape, wide, self=times, other=self.bend)
+            below = tape.call(aten.add.Tensor, shape, wide, self=below, other=1.0)
+            x = tape.call(aten.div.Tensor, shape, wide, self=x, other=below)
         if self.inverted:
             x = tape.call(aten.reciprocal.default, shape, wide, self=x)
         return tape.cast(x, dtype)
@@ -52,8 +57,8 @@ def series(numbers: Sequence[Any], dtype: torch.dtype) -> Series | None:
         for inverted, target in ((False, wanted), (True, 1 / wanted)):
             for guess in _guesses(target) if np.isfinite(wanted).all() else ():
                 term = guess.scale * (times if guess.ratio is None else guess.ratio**times)
-                got = guess.offset + term
-                cancelled = 4e-16 * (abs(guess.offset) + abs(term)) + 1e-300
+                got = (guess.offset + term) / (1 + guess.bend * times)
+                cancelled = 4e-16 * (abs(guess.offset) + abs(term)) / abs(1 + guess.bend * times) + 1e-300
                 close = (abs(got - target) <= tolerance * abs(target) + cancelled) & np.isfinite(got)
                 # Where the terms cancel, the rounding above would hide a tiny number, a zero or a sign.
                 if close.all() and (abs(got - target) <= 1e-8 * abs(target) + 1e-300).all():
@@ -68,6 +73,8 @@ def _guesses(x: Any) -> Iterator[Series]:
     for zero in np.flatnonzero(x[1:] == 0)[:1] + 1:
         slope = float(-x[0] / zero)
         yield Series(-slope * float(zero), slope)
+    bend = ((x[1] - x[0]) - (x[last] - x[0]) / last) / (x[last] - x[1])
+    yield Series(float(x[0]), float(x[1] - x[0] + bend * x[1]), bend=float(bend))
     for gap in sorted({min(gap, (last // 2 - 1) | 1) for gap in (1, 7, 63, 511, 4095, last)}):  # odd: keeps the sign
         power = (x[2 * gap] - x[gap]) / (x[gap] - x[0])
         limit = x[0] - (x[gap] - x[0]) / (power - 1)

@@ -175,7 +175,8 @@ class Recorder:
     def _join(self, operator: Any, tensors: list[Ghost], dim: int) -> Ghost:
         places = [_place(x) for x in tensors]
         distinct = tuple(dict.fromkeys(place.layout for place in places))
-        sample = self._picked.get(key := (id(operator), distinct, dim))
+        key = (id(operator), distinct, dim)
+        sample = self._picked.get(key) or (_plain_part(distinct, dim) if operator is aten.cat.default else None)
         if sample is None:  # thousands of fake tensors would take seconds
             sample = self._picked[key] = self.layouts.results(operator, (list(distinct) * 2, dim), {})[0][0]
         dtype, dim = reduce(torch.promote_types, (x.dtype for x in distinct)), dim % len(sample.shape)
@@ -210,6 +211,14 @@ def _place(tensor: torch.Tensor) -> Place:
     if type(tensor) is not Ghost:
         raise Untraceable("it uses a tensor that is none of its inputs")
     return tensor.place
+
+
+def _plain_part(parts: Sequence[Layout], dim: int) -> Layout | None:
+    """A contiguous part of a cat that is plainly valid, and so contiguous too. A growing one is new at each step."""
+    rank = len(parts[0].shape)
+    if not -rank <= dim < rank or len({(len(x.shape), with_size(x.shape, dim % rank), x.device) for x in parts}) > 1:
+        return None
+    return next((x for x in parts if x.strides == TensorSpec.contiguous(x.shape, x.dtype).strides), None)
 
 
 def _with_layouts(item: Any) -> Any:

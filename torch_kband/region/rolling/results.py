@@ -62,6 +62,10 @@ class Results:
         index = bisect_right(self._starts, value.at) - 1
         return self.bodies[index] if index >= 0 and value.at < self.bodies[index].stop else None
 
+    def _row(self, value: Value) -> _Row | None:
+        body = self._owner(value)
+        return _Row(body, body.counterpart(value), body.step_of(value)) if body else None
+
     def _leaf(self, result: Result) -> Value:
         if result not in self._leaves:
             shape = (result.body.steps, *result.value.shape) if result.is_rows else result.value.shape
@@ -84,15 +88,15 @@ class Results:
         return tape.cat(parts, dim)
 
     def _stacked_rows(self, values: Column) -> Value:
-        rows = [body and _Row(body, body.counterpart(x), body.step_of(x)) for x in values for body in [self._owner(x)]]
+        rows = [self._row(x) for x in values]
         start = 0
-        for body, group in groupby(list(rows), lambda row: row and row.body):
+        for body, group in groupby(list(rows), lambda row: row.body if row else None):
             stop = start + len(list(group))
             if body:
                 _claim_earlier(body, values, rows, start, stop)
             start = stop
         parts, start = [], 0
-        for body, group in groupby(rows, lambda row: row and row.body):
+        for body, group in groupby(rows, lambda row: row.body if row else None):
             members = list(group)
             even = self._even([row for row in members if row]) if body else None
             done = start + (even.shape[0] if even else 0)

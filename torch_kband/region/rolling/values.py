@@ -74,7 +74,7 @@ def leaf(shape: Shape, dtype: torch.dtype) -> Value:
     return Value(Kind("leaf", None, (), shape, dtype))
 
 
-def number_mark(number: Any) -> Hashable:
+def number_mark(number: Any) -> Any:
     """Tells apart the numbers that Python calls equal."""
     return "-0.0" if number == 0 and math.copysign(1, number) < 0 else type(number)
 
@@ -109,7 +109,8 @@ class Tape:
         uses = Counter(operand for x in users for operand in x.operands if operand.kind.name == "cat")
         uses.update(outputs)
         for cat in (x for x in reversed(cats) if x not in merged):
-            dim, parts, inner, pending = cat.kind.template[1][1], [], [], [*reversed(cat.operands)]
+            dim, pending = cat.kind.template[1][1], [*reversed(cat.operands)]
+            parts, inner = list[Value](), list[Value]()
             while pending:
                 x = pending.pop()
                 is_inner = x.kind.name == "cat" and uses[x] == 1 and x.kind.template[1][1] == dim
