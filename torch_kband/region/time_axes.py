@@ -38,11 +38,11 @@ def growth(region: Region) -> dict[Axis, Fraction]:
         return whole in found and is_open and region.specs[part[0]].shape[part[1]] in _lengths(region)
 
     # A reshape joins or splits dimensions. If nothing else says which of the parts is time, its size has to.
-    while link := next((x for x in guesses if x[1] in found), None) or next(
+    while guess := next((x for x in guesses if x[1] in found), None) or next(
         (x for x in reversed(guesses) if could_be_time(*x[:2])), None
     ):
-        guesses.remove(link)
-        _spread(found, [*links, link])
+        guesses.remove(guess)
+        _spread(found, [*links, guess])
     return found
 
 
@@ -104,7 +104,7 @@ def _stretched_along(region: Region, step: Step, named: dict[str, Any], dim: int
     operands = [ref.number for ref in step.refs()]
     if step.name == "constant_pad_nd":
         return operands
-    if step.name in ("slice", "unfold") and dim == named.get("dim", named.get("dimension")) % rank:
+    if step.name in ("slice", "unfold") and dim == named["dim" if step.name == "slice" else "dimension"] % rank:
         return operands
     if step.name == "cat" and dim == named["dim"] % rank:
         return [max(operands, key=lambda number: prod(region.specs[number].shape))]
