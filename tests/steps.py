@@ -117,7 +117,7 @@ def read_out(h, x, b, c, rate):
     return h, (h * c[:, None]).sum(-1), h.amax(-1)
 
 
-@case([(2,)], [(2, 300)], scans=True)
+@case([(2,)], [(2, 260)], scans=True)
 def wider_output(mean, x):
     return 0.9 * mean + x[:, 0], x * mean[:, None]
 

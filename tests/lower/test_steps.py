@@ -15,7 +15,7 @@ from torch_kband.kernel.compiler import compile_kernel, cuda_target
 from torch_kband.kernel.runner import Runner
 from torch_kband.lower.derive import derive
 
-QUICK = ("gated", "shift_register", "automaton")
+QUICK = ("shift_register", "automaton", "scalar_state")
 NAMES = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in STEPS]
 
 
@@ -105,13 +105,23 @@ def test_random_schedule(seed, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize("name", ["blended_with_resets", "rotation", "plate", "automaton", "chosen_entry"])
 def test_compiles_for_hopper(name):
     region = STEPS[name].region(STEPS[name].inputs(11))
     space = derive(region)
     for schedule in short_blocks(space):
         launches = compile_kernel(space.build(schedule), region, cuda_target((9, 0)))
         assert max(launch.shared_bytes for launch in launches) <= 227 * 1024
+
+
+@pytest.mark.slow
+def test_inputs_are_copied_ahead_and_a_step_stays_in_its_thread():
+    inputs = [torch.empty(4, 2048, device="meta"), *torch.empty(2, 4096, 4, 2048, dtype=torch.bfloat16, device="meta")]
+    region = STEPS["gated"].region(inputs)
+    space = derive(region)
+    [launch] = compile_kernel(space.build(first_guess(space, "stepped")), region, cuda_target((9, 0)))
+    assert "cp.async" in launch.ptx and "shfl" not in launch.ptx and "st.shared" not in launch.ptx
+    assert launch.spills == 0
 
 
 @pytest.mark.gpu

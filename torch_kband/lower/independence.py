@@ -60,6 +60,10 @@ class Walk:
         """What a step reads from memory."""
         return [node for node in self.step_nodes if isinstance(node, Load) and not self.form.carry_of(node)]
 
+    def stages(self, wanted: int) -> int:
+        """Triton's pipeliner crashes on a load whose address depends on the state."""
+        return 1 if any(map(self.form.reads_state, self.step_loads)) else wanted
+
     def width(self, expr: Expr) -> int:
         """The entries of its tile for one value of each independent index."""
         return prod(padded_size(index.extent) for index in expr.free - {*self.independent, self.form.time})

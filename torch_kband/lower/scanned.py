@@ -92,6 +92,7 @@ class _Pass:
 
     def __init__(self, draft: KernelDraft, walk: Walk, schedule: Schedule, segment: Index, known: Summaries) -> None:
         self.draft, self.form, self.schedule, self.segment, self.known = draft, walk.form, schedule, segment, known
+        self.stages = walk.stages(schedule.stages)
         self.axis = Axis(LANE - 1, "step", schedule.rows)
         lanes = lane_sizes(walk, schedule.values) | ({segment: 1} if segment.extent > 1 else {})
         self.frame = frame = StateFrame(draft, walk, lanes, schedule.columns)
@@ -140,10 +141,10 @@ class _Pass:
 
     def _finish(self, name: str, comment: str) -> None:
         schedule, name = self.schedule, unused_name(self.draft, name)
-        self.frame.writer.finish(name, comment, schedule.warps, schedule.stages, schedule.max_registers)
+        self.frame.writer.finish(name, comment, schedule.warps, self.stages, schedule.max_registers)
 
     def _loop(self, state: State, body: Callable[[Value, State], State]) -> State:
-        rows, stages = self.axis.size, self.schedule.stages
+        rows, stages = self.axis.size, self.stages
         trips = cdiv(self.form.time.extent, rows * self.segment.extent)
         return self.tiles.loop("t0", (self.first, self.stop, rows), state, body, trips, stages > 1, stages)
 

@@ -1,6 +1,7 @@
 """Steps of the form h = a * h + b, found by algebra. Two of them in turn are again one, so they can be scanned.
 
-The sum may also be a maximum, a minimum or a log-add-exp, and the product is then a sum.
+The sum may also be a maximum, a minimum or a log-add-exp, and the product is then a sum. A running product is
+the case without gates, with a product for the sum.
 """
 
 import math
@@ -17,7 +18,7 @@ from torch_kband.tile.builder import Builder
 from torch_kband.tile.program import Value
 
 MOST_COUPLED = 2
-_NEUTRAL = {"sum": 0.0, "maximum": -math.inf, "minimum": math.inf, "logaddexp": -math.inf}
+_NEUTRAL = {"sum": 0.0, "product": 1.0, "maximum": -math.inf, "minimum": math.inf, "logaddexp": -math.inf}
 _NOT_AFFINE = "the step is not affine in each entry of its state"
 
 
@@ -76,7 +77,7 @@ class Composable:
 
     def _sum(self, tiles: Builder, left: Value, right: Value) -> Value:
         if self.plus != "logaddexp":
-            return tiles("add" if self.plus == "sum" else f"{self.plus}_or_nan", left, right)
+            return tiles({"sum": "add", "product": "mul"}.get(self.plus, f"{self.plus}_or_nan"), left, right)
         larger = tiles("maximum_or_nan", left, right)
         corner = tiles("log1p", elementary.exp(tiles, tiles("abs", tiles("sub", left, right)), -1))
         return tiles("where", tiles("eq", tiles("abs", larger), math.inf), larger, tiles("add", larger, corner))
@@ -136,6 +137,8 @@ def _composable(form: Recurrence, carries: tuple[Carry, ...]) -> Composable:
     gates = tuple(gate for row in rows for gate in row[:-1])
     dropped = build.all_of(map(_dropped(varies), updates))
     resets = () if dropped is build.FALSE else (build.cast(dropped, "float"),)
+    if len(rows) == 1 and rows[0][-1] is build.ZERO and not resets and carries[0].initial is build.ONE:
+        return Composable(carries, "product", gates, (), ())
     return Composable(carries, "sum", tuple(row[-1] for row in rows), () if gates == (build.ONE,) else gates, resets)
 
 

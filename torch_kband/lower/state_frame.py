@@ -159,8 +159,9 @@ class StateFrame(Frame):
         """The body with its index along an axis: where possible, the one along which the state lies already."""
         for load, carry in ((x, y) for x in fold.body.loads() if (y := self.form.carry_of(x)) and not start):
             for own, position in zip(carry.before.indices, load.indices):
-                fits = isinstance(own, Index) and own.extent == fold.index.extent and self.places[own].axis
-                if position is fold.index and fits and own not in fold.free and isinstance(own, Index):
+                if position is not fold.index or not isinstance(own, Index) or own in fold.free:
+                    continue
+                if own.extent == fold.index.extent and self.axis(own).size == size:
                     return self, *rewrite.opened(fold, own)
         index = rewrite.fresh_index(fold.index.extent, self.places)
         axis = Axis(TERM + len(self.places), "term", size)
@@ -188,8 +189,9 @@ class StateFrame(Frame):
         tiled = [index for index, place in self.places.items() if place.axis and index in fold.free]
         with_time = {self.form.time} & set(self.places) if self.form.reads_state(fold) else set()
         axes, size = self.axes({*tiled, *with_time}), padded_size(extent)
-        matrices = len(axes) == len(tiled) == 2 and min(size, *(axis.size for axis in axes)) >= SMALLEST_DOT
+        matrices = len(axes) == len(tiled) == 2 and min(axis.size for axis in axes) >= SMALLEST_DOT
         by_dot = matrices and fold.op == "sum" and dot_sides(rewrite.opened(fold)[1], *tiled) is not None
+        size = max(size, SMALLEST_DOT) if by_dot else size
         beside = max(axis.size for axis in axes) if by_dot else prod(axis.size for axis in axes)
         most = max(MAX_STATE // beside, SMALLEST_DOT if by_dot else 1)
         loads = (load for load in fold.body.loads() if not self.form.carry_of(load))

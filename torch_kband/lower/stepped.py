@@ -27,6 +27,7 @@ _BLOCK_BYTES = 576  # that a thread holds of one block's inputs
 _RESIDENT_BYTES = 136 * 1024  # of the matrices that stay on chip for all steps
 _REGISTER_BYTES = 200 * 1024  # of those that fit in the registers of one large program
 _PROGRAMS = 256  # that fill a GPU
+_LONGEST_WRITTEN_OUT = 16
 _INVARIANTS_OF_A_THREAD = 96
 _POWERS = tuple(2**n for n in range(12))
 
@@ -87,7 +88,7 @@ class Stepped:
 def _in_components(walk: Walk) -> Walk:
     """Beside long mixed indices, only the very short ones are worth writing out."""
     longest = max((index.extent for index in walk.mixed), default=0)
-    return written_out(walk, longest if longest <= _WARP else 0) or written_out(walk, 4) or walk
+    return written_out(walk, longest if longest <= _LONGEST_WRITTEN_OUT else 0) or written_out(walk, 4) or walk
 
 
 def _block_steps(walk: Walk) -> int:
@@ -126,8 +127,8 @@ def _tiles(walk: Walk, base: Schedule, narrow: bool) -> list[Schedule]:
         if base.columns < _all_terms(walk) and 4 * weights <= _REGISTER_BYTES:
             guesses.insert(0, replace(alone, warps=16, columns=_all_terms(walk)))
         if most_lanes >= SMALLEST_DOT and walk.independent:
-            first = walk.channels > _PROGRAMS or (narrow and base.columns == _all_terms(walk))
-            guesses.insert(not first, with_lanes(SMALLEST_DOT, 256))
+            preferred = walk.channels > _PROGRAMS or (narrow and base.columns == _all_terms(walk))
+            guesses.insert(0 if preferred else 1, with_lanes(SMALLEST_DOT, 256))
         return guesses
     lanes = padded_size(max(min(256 // widest, walk.channels // _PROGRAMS), 1))
     first = with_lanes(lanes, 256)
@@ -184,15 +185,16 @@ def _write_walk(draft: KernelDraft, walk: Walk, schedule: Schedule) -> None:
         return state
 
     state = {carry.before.tensor.name: frame.as_state(carry, carry.initial) for carry in form.carries}
-    ahead, extent = schedule.stages > 1, form.time.extent
+    stages = walk.stages(schedule.stages)
+    ahead, extent = stages > 1, form.time.extent
     if steps > 1:
         rest = named(tiles("sub", length, tiles("mod", length, steps)), "rest")
-        state = tiles.loop("t0", (0, rest, steps), state, one_block, extent // steps, ahead, schedule.stages)
+        state = tiles.loop("t0", (0, rest, steps), state, one_block, extent // steps, ahead, stages)
         state = tiles.loop("t", (rest, length, 1), state, one_step, extent % steps)
     else:
-        state = tiles.loop("t", (0, length, 1), state, one_step, extent, ahead, schedule.stages)
+        state = tiles.loop("t", (0, length, 1), state, one_step, extent, ahead, stages)
     last = frame.holding(tensors(state))
     for final in form.finals:
         last.store_once(final)
     comment = "One step after another, with the state on chip."
-    frame.writer.finish(unused_name(draft, "stepped"), comment, schedule.warps, schedule.stages, schedule.max_registers)
+    frame.writer.finish(unused_name(draft, "stepped"), comment, schedule.warps, stages, schedule.max_registers)

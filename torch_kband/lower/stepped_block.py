@@ -31,7 +31,7 @@ def neighbours(walk: Walk) -> dict[Load, Neighbours]:
         for dim, (position, stride) in enumerate(zip(load.indices, load.tensor.spec.strides)):
             if isinstance(position, Const) and stride == 1 and load.tensor.spec.shape[dim] > 1:
                 groups[_with_position(load, dim, Const(0)), dim][position.value] = load
-    found = {}
+    found: dict[Load, Neighbours] = {}
     for (common, dim), loads in groups.items():
         first, index = min(loads), Index("entry", max(loads) - min(loads) + 1)
         if 1 < index.extent <= 2 * len(loads):

@@ -40,16 +40,21 @@ def _spec(indices: tuple[Index, ...]) -> TensorSpec:
 def write_hoisted(draft: KernelDraft, walk: Walk, warps: int) -> Walk:
     """Gives the walk that is left."""
     form, loads = walk.form, dict[Expr, Expr]()
-    for fold, indices in hoistable(walk).items():
-        name = unused_name(draft, "hoisted")
-        loads[fold] = target = Load(Tensor(name, _spec(indices), True), indices, torch.float32)
-        stage = Output(target, fold)
-        draft.learn_sizes(*walk.targets, fold)
+    folds = hoistable(walk)
+    for indices in dict.fromkeys(folds.values()):
+        stages = []
+        for fold in (fold for fold, own in folds.items() if own == indices):
+            buffer = Tensor(unused_name(draft, "hoisted"), _spec(indices), True)
+            loads[fold] = target = Load(buffer, indices, torch.float32)
+            stages.append(Output(target, fold))
+            draft.learn_sizes(*walk.targets, fold)
+            draft.add_stage_buffer(stages[-1])
         lanes = {x: min(_TILE, padded_size(x.extent)) if x in (form.time, indices[-1]) else 1 for x in indices[::-1]}
-        frame = StateFrame(draft, Walk(Recurrence(form.time, (), (), (stage,)), indices), lanes, _TILE)
-        frame.store(stage)
-        draft.add_stage_buffer(stage)
-        frame.writer.finish(f"fill_{name}", "A product that does not read the state, for all steps at once.", warps)
+        frame = StateFrame(draft, Walk(Recurrence(form.time, (), (), tuple(stages)), indices), lanes, _TILE)
+        for stage in stages:
+            frame.store(stage)
+        comment = "Products that do not read the state, for all steps at once."
+        frame.writer.finish(unused_name(draft, "before_steps"), comment, warps)
     carries = tuple(replace(carry, update=rewrite.replace(carry.update, loads)) for carry in form.carries)
     outputs = tuple(Output(output.target, rewrite.replace(output.value, loads)) for output in form.outputs)
     return Walk(replace(form, carries=carries, outputs=outputs), walk.independent)
