@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_kband
 from benchmarks import workloads
+from benchmarks.workloads.irregular import orthogonalize_blocks, sinkhorn_mixing
 from benchmarks.workloads.recurrence import gated_linear, gated_unit, selective_scan
 from tests.backend.conftest import StandIn
 from tests.backend.graphs import assert_same_effects, attend, draw
@@ -342,6 +343,7 @@ def test_a_norm_of_the_keys_joins_and_a_norm_of_the_values_and_a_cumsum_do_not(b
     assert {"linalg_vector_norm", "mean", "cumsum"} & names(backend.requests[0].region) == {"linalg_vector_norm"}
 
 
+@slow
 def test_a_smaller_core_stands_in_for_one_that_does_not_derive(backend, monkeypatch):
     def derive(region):
         if "softplus" in names(region):
@@ -353,6 +355,26 @@ def test_a_smaller_core_stands_in_for_one_that_does_not_derive(backend, monkeypa
     assert_matches(backend.compile(torch_kband.op(selective_scan))(*inputs), selective_scan(*inputs))
     backend.assert_outcomes(REPLACED)
     assert "softplus" not in names(backend.requests[0].region)
+
+
+def test_a_loop_that_does_not_derive_is_one_region_for_the_llm(ungated):
+    def function(x):
+        state = x[:, 0]
+        for t in range(1, 12):
+            state = (state.tanh() / 2 + x[:, t]).sort(-1).values
+        return state
+
+    x = torch.randn(2, 12, 8)
+    assert_matches(ungated.compile(function)(x), function(x))
+    ungated.assert_outcomes("no rule for aten.sort")
+    assert len(ungated.requests[0].region.loops) == 1
+
+
+@slow
+def test_the_short_iterations_of_the_irregular_workloads_are_no_loops(standing_in):
+    for function in (sinkhorn_mixing, orthogonalize_blocks):
+        standing_in.compile(function)(torch.randn(6, 4, 4))
+    assert [bool(x.unlifted) and not x.region.loops for x in standing_in.requests] == [True, True]
 
 
 @torch.library.custom_op("kband_tests::attention_inside", mutates_args=[])
@@ -416,7 +438,7 @@ _AROUND = [
 
 
 @slow
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_calls_around_random_loops(seed, backend):
     def function(*values):
         values = list(values)

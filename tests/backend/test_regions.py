@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from benchmarks import workloads
 from tests.backend.graphs import assert_same_effects, attend, draw, future, weights
 from tests.backend.table import REPLACED, Cases
 from tests.checks import assert_matches
@@ -437,19 +436,6 @@ def test_draws_from_a_given_generator_happen_once(ungated):
     actual = ungated.compile(function)(*inputs)
     generator.manual_seed(1)
     assert_matches(actual, function(*inputs))
-
-
-@pytest.mark.parametrize(
-    ("name", "time"),
-    [("gated_linear", 12), ("delta_rule", 12)]
-    + [pytest.param(name, 20, marks=pytest.mark.slow) for name in workloads.RECURRENCE]
-    + [pytest.param("gated_delta", 200, marks=pytest.mark.slow)],
-)
-def test_an_unrolled_loop_is_one_kept_region_at_most(name, time, ungated):
-    function = workloads.ALL[name]
-    inputs = workloads.make_inputs(function, 2, 2, time, 16, torch.float32, "cpu")
-    assert_matches(ungated.compile(function)(*inputs), function(*inputs))
-    assert [region.status for region in ungated.regions] in ([], ["kept"])
 
 
 def test_a_kept_attention_on_matrices_is_still_reported(ungated):

@@ -275,13 +275,14 @@ def test_a_loop_with_a_layer_in_each_step_is_one_kept_region(standing_in, monkey
 
 
 @pytest.mark.parametrize(("time", "reason"), [(12, "8 slices"), (90, "300 operations")])
-def test_a_loop_over_tokens_is_one_kept_region(time, reason, standing_in):
+def test_a_loop_that_is_not_recognised_is_one_kept_region(time, reason, standing_in, monkeypatch):
     def function(x):
         state = x[:, 0]
         for t in range(1, time):
             state = (state.tanh() / 2 + x[:, t]).sort(-1).values
         return state
 
+    monkeypatch.setattr("torch_kband.backend.loops.sites.find_repeats", lambda graph: [])
     x = torch.randn(2, time, 8)
     assert_matches(standing_in.compile(function)(x), function(x))
     standing_in.assert_outcomes(reason)

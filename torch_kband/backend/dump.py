@@ -1,6 +1,7 @@
 """Every stage of a region as a readable file."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ from torch_kband.formula.printer import show
 from torch_kband.kernel.plan import Kernel
 from torch_kband.lift.lifter import lift
 from torch_kband.lift.recurrence import lift_recurrence
+from torch_kband.lift.running import lift_running
 from torch_kband.lower.pairwise import recognise
 from torch_kband.region.graph import Region
 from torch_kband.region.listing import listing
@@ -35,7 +37,8 @@ def dump(root: Path, region: Region, device: torch.device, kernel: Kernel | None
             files["2-formula.txt"] = show(formula := lift(region))
             files["3-sweeps.txt"] = str(recognise(formula))
     except Unsupported:
-        pass  # the report says why
+        with suppress(Unsupported):  # the report says why
+            files["2-formula.txt"] = str(lift_running(region))
     if kernel and report.source:
         plan = {name: part for name, part in kernel.to_dict().items() if name != "source"}
         files |= {"4-kernel.py": report.source, "5-plan.json": json.dumps(plan, indent=2)}

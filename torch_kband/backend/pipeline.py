@@ -11,6 +11,7 @@ from torch_kband.backend.operations import Operation, read_graph
 from torch_kband.backend.regions import Candidate, find_candidates
 from torch_kband.backend.report import Cause, Kept, RegionReport
 from torch_kband.backend.resolve import resolve
+from torch_kband.backend.running import with_running
 from torch_kband.backend.shares import Shares
 from torch_kband.backend.splice import splice
 from torch_kband.backend.unlifted import with_unlifted
@@ -28,6 +29,7 @@ def replace_regions(job: Job) -> list[RegionReport]:
     with ledger.surviving("cannot read the graph"):
         operations = read_graph(job.module.graph)
         candidates = with_unlifted(operations, find_candidates(operations))
+        candidates = with_running(operations, candidates, MIN_ELEMENTS, job.settings.interpret)
         shares = Shares(operations, candidates)
         for candidate in candidates:
             if not loops.explains(candidate):

@@ -40,7 +40,7 @@ class _Finder:
         work_once = cache(work_of)
         for operation in operations:
             work = work_once(operation.meaning)
-            if work and operation.problem == operation.meaning.problem and _is_on_one_device(operation):
+            if work and operation.problem == operation.meaning.problem and is_on_one_device(operation):
                 if operation.needs_no_data and not operation.writers and self.constants.issuperset(operation.operands):
                     self.constants.add(operation)
                 elif not (work.is_product and any(map(is_weight, operation.operands))):
@@ -148,7 +148,7 @@ class _Finder:
         elif max(Counter(memory for memory, _ in slices).values(), default=0) > MAX_SLICES:
             candidate.refuse(f"it reads more than {MAX_SLICES} slices of one tensor", seed)
         else:
-            _sort_out_views(candidate, members)
+            sort_out_views(candidate, members)
         return candidate
 
     def _add_sources(self, candidate: Candidate, claimed: set[Operation]) -> None:
@@ -168,7 +168,7 @@ class _Finder:
         trim_input_views(candidate)
 
 
-def _is_on_one_device(operation: Operation) -> bool:
+def is_on_one_device(operation: Operation) -> bool:
     device = dynamo.example(operation.node).device
     return all(dynamo.example(x.node).device == device for x in operation.operands if x.spec and x.spec.shape)
 
@@ -186,7 +186,7 @@ def _between(cluster: list[Operation], ends: set[Operation]) -> set[Operation]:
     return after & before
 
 
-def _sort_out_views(candidate: Candidate, ordered: list[Operation]) -> None:
+def sort_out_views(candidate: Candidate, ordered: list[Operation]) -> None:
     """A kernel returns no views: those at the end are left out, and those that others need are taken again."""
     members, following = candidate.members, set(candidate.results)
     for member in ordered:

@@ -35,8 +35,8 @@ class Emitter:
             with self.graph.inserting_before(self.before), dynamo.on_examples(span.inputs[0]), self._uncast():
                 values = {Ref(number): self._input(x) for number, x in enumerate(span.inputs)}
                 for core, operator in calling:
-                    results = self._call(operator, *self._values(flow, core.inputs, values))
-                    values.update((ref, self._call(getitem, results, n)) for n, ref in enumerate(core.outputs))
+                    call = self._call(operator, *self._values(flow, core.inputs, values))
+                    values.update((ref, self._call(getitem, call, n)) for n, ref in enumerate(core.outputs))
                 results = self._values(flow, flow.region.outputs, values)
                 self._finish(results, {dynamo.memory_of(x) for x in span.inputs})
         except BaseException:

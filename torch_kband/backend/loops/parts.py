@@ -57,7 +57,7 @@ class Flow:
     def leading_to(self, refs: Iterable[Ref], given: Collection[Ref] = ()) -> Iterator[int]:
         """The steps that make these tensors, each after its operands, in an order that only the graph decides."""
         seen: set[int] = set()
-        pending: list[Ref | int] = list(refs)[::-1]
+        pending: list[Ref | int] = [*reversed(list(refs))]
         while pending:
             item = pending.pop()
             if isinstance(item, int):

@@ -32,7 +32,7 @@ class Programs:
 
     def of_unrolled(self, span: Span, blocks: Blocks) -> Region:
         """Its outputs are the span's, and then the new values of the inputs that it changes."""
-        function = _as_function(span.nodes, span.inputs, span.outputs, span.changed, blocks)
+        function = partial(_run, span.nodes, span.inputs, span.outputs, span.changed, blocks)
         return self._rolled(function, span.nodes, span.inputs, span.outputs, blocks)
 
     def of_body(self, node: Node, body: Body, blocks: Blocks) -> Region:
@@ -49,7 +49,7 @@ class Programs:
         self, function: Callable[..., Any], nodes: list[Node], inputs: list[Node], outputs: list[Node], blocks: Blocks
     ) -> Region:
         specs, devices = _layouts(inputs)
-        numbers = {node: Ref(number) for number, node in enumerate([*inputs, *nodes])}
+        numbers: dict[Node, Any] = {node: Ref(number) for number, node in enumerate([*inputs, *nodes])}
         arguments = (repr(map_arg((x.args, x.kwargs), lambda source: numbers.get(source, source))) for x in nodes)
         described = tuple(zip((x.target for x in nodes), arguments, (blocks[x] for x in nodes)))
         memories: dict[int, int] = {}
@@ -74,7 +74,7 @@ def operands_of(node: Node) -> list[Node]:
     return calls.tensors_in((node.args, node.kwargs))
 
 
-def arguments_of(node: Node, tensors: Sequence[torch.Tensor]) -> tuple[Any, Any]:
+def arguments_of(node: Node, tensors: Sequence[Any]) -> tuple[Any, Any]:
     """The node's arguments, with these in place of its operands."""
     remaining = iter(tensors)
 
@@ -111,7 +111,7 @@ def with_neighbours(span: Span, node: Node, program: Region, blocks: Blocks) -> 
         inputs = list(dict.fromkeys(x for user in nodes for x in user.all_input_nodes if x in refs))
         outputs = list(filter(dynamo.is_tensor, nodes))
         if outputs:
-            traced = trace(_as_function(nodes, inputs, outputs, [], blocks), *_layouts(inputs))
+            traced = trace(partial(_run, nodes, inputs, outputs, [], blocks), *_layouts(inputs))
             if not traced.faithful or traced.random:
                 raise Untraceable("a call next to the loop cannot be traced")
             refs.update(zip(outputs, assembly.inline(traced.region, [refs[x] for x in inputs])))
@@ -133,12 +133,6 @@ def _unpacks(part: Node, call: Node) -> bool:
 
 def _layouts(nodes: list[Node]) -> tuple[list[TensorSpec], list[torch.device]]:
     return [cast(TensorSpec, dynamo.spec_of(x)) for x in nodes], [dynamo.example(x).device for x in nodes]
-
-
-def _as_function(
-    nodes: list[Node], inputs: list[Node], outputs: list[Node], changed: list[Node], blocks: Blocks
-) -> Callable[..., Any]:
-    return partial(_run, nodes, inputs, outputs, changed, blocks)
 
 
 def _run(

@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,11 +32,11 @@ def find_repeats(graph: Graph) -> list[Repeat]:
     if max(counts.values(), default=0) < MIN_STEPS:
         return []
     found, done = [], 0
-    for start, end in _stretches(nodes, {node: counts[origin] for node, origin in zip(nodes, origins)}):
-        for first, last in _runs(nodes, origins, max(start, done), end):
-            if _is_over_time(repeat := _whole(nodes, origins, done, first, last)):
-                found.append(repeat)
-                done = repeat.end
+    stretches = _stretches(nodes, {node: counts[origin] for node, origin in zip(nodes, origins)})
+    for first, last in _joined(nodes, (part for bounds in stretches for part in _repeating(nodes, origins, *bounds))):
+        if _is_over_time(repeat := _whole(nodes, origins, done, first, last)):
+            found.append(repeat)
+            done = repeat.end
     return found
 
 
@@ -57,8 +57,8 @@ def _stretches(nodes: list[Node], counts: dict[Node, int]) -> Iterator[tuple[int
     yield start, len(nodes)
 
 
-def _runs(nodes: list[Node], origins: list[Any], start: int, end: int) -> list[tuple[int, int]]:
-    """The bounds of the parts of a stretch whose lines repeat. Parts that hand over a row for each step are one."""
+def _repeating(nodes: list[Node], origins: list[Any], start: int, end: int) -> list[tuple[int, int]]:
+    """The bounds of the parts of a stretch whose lines repeat."""
     places: dict[Any, list[int]] = defaultdict(list)
     for position in range(start, end):
         if not calls.is_one_of_several(nodes[position]):  # the rows of an `unbind` all come before the first step
@@ -69,10 +69,17 @@ def _runs(nodes: list[Node], origins: list[Any], start: int, end: int) -> list[t
             first, other = overlapping.pop()
             last = max(last, other)
         overlapping.append((first, last))
+    return overlapping
+
+
+def _joined(nodes: list[Node], parts: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Parts that hand over a row for each step are one, as a list of inputs is with the loop that reads it."""
     runs: list[tuple[int, int]] = []
-    for first, last in overlapping:
+    for first, last in parts:
         read = {x for node in nodes[first:last] for x in node.all_input_nodes} if runs else set()
         while runs and len(read.intersection(nodes[slice(*runs[-1])])) >= _REPEATS:
+            if not all(map(calls.is_plain, nodes[runs[-1][1] : first])):
+                break
             first = runs.pop()[0]
         runs.append((first, last))
     return runs
@@ -118,13 +125,16 @@ def _carries(repeat: Repeat) -> bool:
     def holder(node: Node) -> Any:
         return dynamo.memory_of(node) if dynamo.is_tensor(node) else node
 
-    sample = repeat.nodes[: len(repeat.nodes) * min(repeat.steps, 256) // repeat.steps]
     depths: dict[Any, int] = {}
     reached = [0]
-    for node in sample:
-        is_store = node.target is operator.setitem or dynamo.name_of(node) == "copy_"
+    for node in repeat.nodes:
+        is_store = node.target is operator.setitem or node.target == "copy_"
         target, *values = node.all_input_nodes if is_store else [node, *node.all_input_nodes]
-        depth = max((depths.get(holder(x), 0) for x in values), default=0) + (not calls.is_alias(node) or is_store)
-        depths[holder(target)] = max(depths.get(holder(target), 0), depth + bool(calls.written(node)))
-        reached.append(max(reached[-1], depths[holder(target)]))
-    return reached[-1] - reached[len(reached) // 2] >= min(repeat.steps, 256) // 3
+        depth = max((depths.get(holder(x), 0) for x in values), default=0)
+        depth += holder(node) not in depths or bool(calls.written(node))  # a view is no step further
+        key = holder(target)
+        depths[key] = max(depths.get(key, 0), depth)
+        reached.append(max(reached[-1], depths[key]))
+    # Unlike those of a map, which reaches its depth in its first step, the rises lie apart.
+    stride = max(len(repeat.nodes) // repeat.steps, 1)
+    return len(set(reached[::stride])) > max(repeat.steps // 8, 4)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import count, islice
 
 import torch
@@ -93,6 +94,11 @@ def _followers(
 
 def _sources(members: set[Node], written: set[int], end: Node, device: torch.device, stops: set[Node]) -> list[Node]:
     """Adds the earlier calls that give the same value if they run at the end."""
+
+    @cache  # all rows of an `unbind` ask
+    def is_pure(call: Node) -> bool:
+        return _can_join(call, device) and written.issuperset(calls.written(call))
+
     wanted = {x for node in members for x in node.all_input_nodes if x not in members and x.op.startswith("call")}
     changed_later: set[int] = set()  # by the nodes that stay
     read_later: set[int] = set()
@@ -110,9 +116,8 @@ def _sources(members: set[Node], written: set[int], end: Node, device: torch.dev
             call = node.all_input_nodes[0] if is_row else node
             can_wait = changed_later.isdisjoint(calls.read(node) | _memories(node))
             is_alone = not touches or read_later.isdisjoint(_memories(node))
-            is_pure = _can_join(call, device) and written.issuperset(calls.written(call))
             is_near = (room or is_row) and node not in stops and len(node.all_input_nodes) < MIN_STEPS
-            if is_near and can_wait and is_alone and is_pure:
+            if is_near and can_wait and is_alone and is_pure(call):
                 members.add(node)
                 taken.append(node)
                 room -= not is_row

@@ -15,6 +15,7 @@ from torch_kband.backend.ledger import Ledger
 from torch_kband.backend.loops.carve import Core, cores
 from torch_kband.backend.loops.choice import choose
 from torch_kband.backend.loops.emit import Emitter
+from torch_kband.backend.loops.maps import without_maps
 from torch_kband.backend.loops.opened import Opened
 from torch_kband.backend.loops.parts import Flow
 from torch_kband.backend.loops.programs import Blocks, Programs, arguments_of, operands_of, with_neighbours
@@ -25,7 +26,7 @@ from torch_kband.backend.operations import read_nodes
 from torch_kband.backend.regions import Candidate
 from torch_kband.backend.report import Cause, Kept, RegionReport
 from torch_kband.backend.resolve import KbandWarning, is_cached
-from torch_kband.backend.shares import estimated_share
+from torch_kband.backend.shares import Share, estimated_share
 from torch_kband.backend.splice import eager_operator, operator_for
 from torch_kband.region.graph import Loop, Region
 from torch_kband.region.run import run
@@ -79,7 +80,7 @@ class LoopStage:
     def _replace(self, site: Site, stops: set[Node]) -> None:
         blocks = dynamo.autocasts_of(site.nodes[0].graph, site.around)
         span, program = self._with_body(site, stops, blocks) if site.body else self._unrolled(site, stops, blocks)
-        flow = Flow(program)
+        flow = Flow(without_maps(program, site.device))
         calling, eager = self._resolve(site, span, flow)
         is_replaced = len(calling) > eager
         # A marked function is a node only to spare Dynamo a long loop. Without one, Inductor is to see it all.
@@ -186,7 +187,7 @@ class LoopStage:
         nodes = [node for node in module.graph.nodes if node not in own and node < last]
         return real_values(module, self.job.arguments, read_nodes(module.graph, nodes), wanted, nodes, device)
 
-    def _share(self, site: Site, core: Core) -> Any:
+    def _share(self, site: Site, core: Core) -> Share:
         loops = {node for other in self._sites for node in other.nodes}
         others = [node for node in site.nodes[0].graph.nodes if node not in loops]
         return estimated_share(core.region, sum(x.line == site.line for x in self._sites), others, site.device)
