@@ -11,6 +11,7 @@ from tests.checks import assert_kernels_match, assert_matches, followed_by_nan, 
 from tests.loop_checks import first_guesses, short_chunks, slow_except
 from tests.running_formulas import RUNNING, WITH_DECAY, draw_inputs, positions, random_running, read_of_outer_products
 from torch_kband.formula.errors import Unsupported
+from torch_kband.kernel.compiler import compile_kernel, cuda_target
 from torch_kband.lift.running import lift_running
 from torch_kband.lower.derive import derive
 from torch_kband.region.trace import trace_region
@@ -103,6 +104,15 @@ def test_steps_keep_terms_that_are_too_small_for_the_total(total):
     stepped = lambda space: [replace(x, rows=4) for x in first_guesses(space) if x.lowering == "stepped"]  # noqa: E731
     [[result]] = kernel_results(lambda x: total(x, 1), [x], stepped)
     torch.testing.assert_close(result.double(), total(x.double(), 1), rtol=2.0**-22, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["standardised", "log_space_unit_with_a_start", "likelihood_of_a_ranking"])
+def test_first_guesses_compile_for_an_h100(name):
+    space = derive(trace_region(RUNNING[name], draw_inputs(RUNNING[name], 4096, width=64)))
+    for schedule in first_guesses(space):
+        launches = compile_kernel(space.build(schedule), space.region, cuda_target((9, 0)))
+        assert max(launch.shared_bytes for launch in launches) <= 227 * 1024
 
 
 @pytest.mark.gpu
