@@ -59,7 +59,9 @@ class RecurrentSpace:
 
     def starts(self) -> list[Schedule]:
         first, *others = (lowering.starts() for lowering in self._lowerings.values())
-        return first + [start for starts in others for start in starts[:_STARTS_OF_A_RUNNER_UP]]
+        # Beside tensor cores, the others are there for when its kernels fail the gate.
+        most = 1 if "chunked" in self._lowerings else _STARTS_OF_A_RUNNER_UP
+        return first + [start for starts in others for start in starts[:most]]
 
     def choices(self, lowering: str) -> Mapping[str, tuple[Any, ...]]:
         return self._lowerings[lowering].choices()

@@ -18,16 +18,15 @@ from torch_kband.lower.schedule import Schedule
 from torch_kband.lower.stepped import Stepped
 from torch_kband.lower.writer import KernelDraft, cdiv, tile_size
 
-_HOISTED = Schedule("chunked", rows=64, values=64, warps=4, stages=3, hoist=True)
+_LONG = Schedule("chunked", rows=64, values=64, stages=4, hoist=True, transposed=True, scan_by_dot=True)
+_SHORT = replace(_LONG, rows=32, side_warps=2)
 _STARTS = (
-    replace(_HOISTED, transposed=True),
-    replace(_HOISTED, values=32),
-    replace(_HOISTED, transposed=True, side_warps=8, stages=4, scan_by_dot=True),
-    replace(_HOISTED, values=32, stages=4, scan_by_dot=True),
-    replace(_HOISTED, stages=2),
-    replace(_HOISTED, values=32, sink=True),
-    replace(_HOISTED, values=32, hoist=False, stages=2),
-    replace(_HOISTED, rows=32, values=32, side_warps=2),
+    _SHORT,
+    replace(_LONG, values=32, transposed=False, max_registers=168),
+    replace(_SHORT, side_warps=1, stages=5),
+    replace(_LONG, stages=3),
+    replace(_LONG, max_registers=168, scan_by_dot=False),
+    replace(_SHORT, side_warps=4, scan_by_dot=False),
 )
 _PROGRAMS = 128  # about what a large GPU runs at once
 _LEAST_CHUNKS = 4  # in a segment
@@ -84,8 +83,7 @@ class Chunked:
     def _fitted(self, start: Schedule) -> Schedule:
         form, choices = self.form, self.choices()
         values = min(choices["values"], key=lambda size: abs(size - start.values))
-        by_dot, sink = start.scan_by_dot and "scan_by_dot" in choices, start.sink and bool(form.outputs)
-        start = replace(start, values=values, scan_by_dot=by_dot, sink=sink)
+        start = replace(start, values=values, scan_by_dot=start.scan_by_dot and "scan_by_dot" in choices)
         coupled = max(sum(bool(write.read) for write in state.writes) for state in form.states)
         if coupled > 1:  # the work of the inverse grows with the cube of their number
             start = replace(start, rows=min(start.rows, 32 if coupled == 2 else 16))
@@ -107,7 +105,7 @@ class Chunked:
             width += keys * (reads + writes + coupled) + schedule.values * sources
             width += schedule.rows * (reads * writes + coupled * sources)
         itemsize = 2 if self._operands(self._arithmetic).dtype == "bfloat16" else 6
-        return itemsize * (schedule.stages * schedule.rows * width + keys * schedule.values)
+        return itemsize * (schedule.stages * schedule.rows * width + 2 * keys * schedule.values)
 
     def write(self, draft: KernelDraft, schedule: Schedule) -> None:
         form = self.form
