@@ -429,7 +429,7 @@ _AROUND = [
     lambda x, y: x.mT.contiguous().mT,
     lambda x, y: x[:],
     lambda x, y: x.bfloat16().float(),
-    lambda x, y: x.cumsum(-1),
+    lambda x, y: x.softmax(-1),
     lambda x, y: F.relu(x, True),
     lambda x, y: x - y.mean(-1, keepdim=True),
     lambda x, y: x.flip(2),
