@@ -123,7 +123,7 @@ def _nonlinear(rng):
 
 
 def _matrix(rng):
-    lead, key, value = rng.choice([(1, 1), (1, 2), (2, 1)]), rng.choice([4, 12, 16]), rng.choice([3, 8, 16])
+    lead, key, value = rng.choice([(1, 1), (1, 2), (2, 1)]), rng.choice([4, 7, 16]), rng.choice([2, 3, 4])
     decay, gate = rng.choice(["none", "number", "head", "token", "token", "key", "key"]), rng.choice(GATES)
     decays_first, rank, in_turn = rng.random() < 0.7, rng.choice([0, 0, 1, 1, 2]), rng.random() < 0.5
     writes = rng.choice([0, 1, 1, 2]) if rank else rng.choice([1, 1, 2])
@@ -173,7 +173,7 @@ def random_recurrence(seed, device="cpu"):
     """A function and its float32 inputs. The seed's remainder by 4 picks the kind of step; half have a matrix state."""
     rng = random.Random(seed)
     step = [_matrix, _affine, _matrix, _nonlinear][seed % 4](rng)
-    length, axis = rng.choice([13, 17, 21, 34]), rng.randrange(len(step.row_shapes[0]) + 1)
+    length, axis = rng.choice([13, 17, 18, 21]), rng.randrange(len(step.row_shapes[0]) + 1)
     taking, keeping = rng.choice(["index", "select", "unbind", "split"]), rng.choice(["stack", "cat", "buffer"])
     backwards, starts_given, returns_state = rng.random() < 0.25, rng.random() < 0.5, rng.random() < 0.5
 

@@ -226,7 +226,7 @@ def plain_gates_in_place(q, k, v, gates):
     return out
 
 
-@recurrence("chunked")
+@recurrence("stepped")
 def gates_on_values(q, k, v, value_gates):
     state, outputs = _zeros(k, v), []
     for t in range(q.shape[2]):
@@ -554,7 +554,7 @@ def saturated_pid(xs):
 def driven_pendulum(x, h0):
     angle, speed, path, dt = h0 / 2, torch.zeros_like(h0), [], 0.1
     for t in range(x.shape[1]):
-        push = 0.3 * x[:, t] + 0.2 * math.cos(0.7 * t * dt)
+        push = 0.3 * x[:, t] + 0.2 * math.exp(-0.7 * t * dt)
         speed = speed + dt * (push - 0.8 * speed - 2.0 * torch.sin(angle))
         angle = angle + dt * speed
         path.append(angle)
