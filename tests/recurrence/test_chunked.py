@@ -48,12 +48,23 @@ def test_keys_whose_sizes_differ_beyond_the_range_of_float16(device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strength", [1.0, 2.0])
-def test_a_key_that_repeats(strength, device):
+@pytest.mark.parametrize(("strength", "dtype"), [(1.0, torch.float32), (2.0, torch.float32), (2.0, torch.bfloat16)])
+def test_a_key_that_repeats(strength, dtype, device):
     """Every step then undoes the one before it, and the terms of the inverse cancel."""
     q, k, v, beta = LOOPS["delta_rule"].inputs(70, torch.float32, device, heads=1)
-    inputs = [q, k[:, :, :1].expand_as(k).contiguous(), v, torch.full_like(beta, strength)]
-    assert_loop_matches(LOOPS["delta_rule"].function, inputs)
+    inputs = [x.to(dtype) for x in (q, k[:, :, :1].expand_as(k).contiguous(), v)]
+    assert_loop_matches(LOOPS["delta_rule"].function, [*inputs, torch.full_like(beta, strength)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("name", ["delta_with_memory", "channel_gated_delta"])
+def test_growing_gates_that_the_writes_hold_down(name, seed, device):
+    """In one head of two. With so few keys the state stays small, while a chunk's gates multiply to 120."""
+    q, k, v, log_gates, *others = LOOPS[name].inputs(50, torch.float32, device, key=2, value=20)
+    log_gates[:, 1, 20:], others[0] = 0.3, torch.ones_like(others[0])
+    inputs = [q.bfloat16(), k.bfloat16(), v.bfloat16(), log_gates, *others]
+    assert_loop_matches(LOOPS[name].function, inputs, lambda space: [moved(space, seed, hoist=seed > 0)])
 
 
 def loop(step):

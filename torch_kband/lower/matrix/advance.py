@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from torch_kband.formula.nodes import IDENTITY, Expr
-from torch_kband.lower.frame import State
+from torch_kband.lower.frame import Frame, State
 from torch_kband.lower.matrix.chunk import Chunk
-from torch_kband.lower.matrix.form import MatrixState
+from torch_kband.lower.matrix.form import MatrixForm, MatrixState
 from torch_kband.lower.matrix.preparation import Prepared
 from torch_kband.tile.builder import named
 from torch_kband.tile.program import Value
@@ -73,11 +73,15 @@ class Advance:
                 for write, rows in self._written[number].items():
                     total = self._weighted(self._tile("scores", number, position, write), rows, total)
                 known[name] = named(total, name.name)
-        frame = chunk.frame.knowing(known)
-        for name, op, body in form.across:
-            assert form.value is not None
-            terms, axis = frame.padded(body, form.value, IDENTITY[op]), frame.axis(form.value)
-            total = self.tiles.reduce("sum", terms, axis) if op == "sum" else frame.largest(terms, axis)
-            frame = frame.knowing({name: named(total, name.name)})
-        for output in form.outputs:
-            frame.store(output)
+        store_outputs(chunk.frame.knowing(known), form)
+
+
+def store_outputs(frame: Frame, form: MatrixForm) -> None:
+    """The frame knows the reads and the row values."""
+    for name, op, body in form.across:
+        assert form.value is not None
+        terms, axis = frame.padded(body, form.value, IDENTITY[op]), frame.axis(form.value)
+        total = frame.tiles.reduce("sum", terms, axis) if op == "sum" else frame.largest(terms, axis)
+        frame = frame.knowing({name: named(total, name.name)})
+    for output in form.outputs:
+        frame.store(output)

@@ -59,11 +59,12 @@ def _is_rounded(value: Value) -> bool:
         value = value.args[0]
     if value.op == "cast":
         return "float16" in value.args[0].dtype
-    return value.op == "mul" and value.args[1].detail == _AGAINST_TRUNCATION
+    # A tile that another function left was rounded there.
+    return value.op == "load" or (value.op == "mul" and value.args[1].detail == _AGAINST_TRUNCATION)
 
 
 class Chunk(Products):
-    """A chunk that is not `careful` may take short cuts, if it notes what they require."""
+    """A chunk that is not `careful` may take short cuts, if it notes its doubts."""
 
     def __init__(
         self, frame: Frame, form: MatrixForm, schedule: Schedule, operands: Operands, start: Value, careful: bool
@@ -74,7 +75,9 @@ class Chunk(Products):
         self.keys, self.levels = key_axis(form), schedule.rows.bit_length() - 1
         self.frame = frame.at(form.time, block_of(frame.writer, form.time, self.rows, start))
         self.is_coarse = operands.dtype == "bfloat16"
-        self.doubt: Value | None = None  # 1 if a requirement failed, else 0
+        # Each is 1 or 0, where it can arise at all.
+        self.doubt: Value | None = None  # a short cut failed, so the chunk has to be done carefully
+        self.unstable: Value | None = None  # large terms would cancel, so the steps have to be taken one by one
 
     def stepwise(self, expr: Expr, fill: float = 0.0) -> Value:
         """Steps past the end hold `fill`."""
@@ -115,11 +118,10 @@ class Chunk(Products):
         total = self.product(ones, self.as_columns(low), self.columns, operands=halves)
         return self.product(ones, self.as_columns(high), self.columns, total, halves)
 
-    def require_small(self, bound: float, *values: Value) -> None:
-        """That all their magnitudes together stay under the bound, which a NaN does not."""
+    def exceeds(self, bound: float, *values: Value, already: Value | None) -> Value:
+        """1 if all their magnitudes together reach the bound or are NaN, else what was found `already`, or 0."""
         tiles = self.tiles
         total = reduce(partial(tiles, "add"), (tiles("abs", value) for value in values))
         for axis in reversed(total.axes):
             total = tiles.reduce("sum", total, axis)
-        failed = tiles("where", tiles("lt", total, bound), 0, 1)
-        self.doubt = tiles("or", self.doubt, failed) if self.doubt else failed
+        return tiles("where", tiles("lt", total, bound), already or 0, 1)

@@ -7,8 +7,8 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from torch_kband.formula import rewrite
-from torch_kband.formula.build import ONE
+from torch_kband.formula import build, rewrite
+from torch_kband.formula.build import ONE, ZERO
 from torch_kband.formula.nodes import Const, Expr, Op
 from torch_kband.lower.elementary import LOG2_E
 from torch_kband.lower.matrix.chunk import Chunk
@@ -17,6 +17,7 @@ from torch_kband.tile.builder import named
 from torch_kband.tile.program import Value
 
 _GONE = -200.0  # a power of two that is 0 in float32; sums of lower ones would swallow their neighbours
+_MOST_GROWTH = 1 / 8  # in one chunk
 _SAFE = 2.0**63  # for a product of gates and its inverse; it leaves as much for the keys and queries themselves
 
 
@@ -131,12 +132,12 @@ class QuickDecay(Decay):
             sums = named(chunk.running_sum(logs), "log_decay")
             exponents = (sums, tiles("sub", sums, logs), tiles("sub", 0.0, sums), tiles.reduce("sum", logs, chunk.rows))
             through, before, inverse, whole = (tiles("exp2", exponent) for exponent in exponents)
-            chunk.require_small(_SAFE, through, inverse)
+            chunk.doubt = chunk.exceeds(_SAFE, through, inverse, already=chunk.doubt)
             return named(through, "decay"), before, inverse, whole
         gates, divide = chunk.keyed(self.gate, fill=1.0), "fast_dividef" if chunk.is_coarse else "div"
         through = named(tiles.scan("prod", gates, chunk.rows, False), "decay")
         inverse = tiles(divide, 1.0, through)
-        chunk.require_small(_SAFE, through, inverse)
+        chunk.doubt = chunk.exceeds(_SAFE, through, inverse, already=chunk.doubt)
         return through, tiles(divide, through, gates), inverse, chunk.last(through)
 
     @property
@@ -213,6 +214,16 @@ class CarefulDecay(Decay):
         square = (self.chunk.rows, self.chunk.columns)
         own_step = super().pairs(read, key) if read.written else self.tiles.broadcast(0.0, square)
         return self._merged(self._query(read), self.chunk.keyed(key), own_step)["pairs"]
+
+
+def watch_growth(chunk: Chunk, gate: Expr) -> None:
+    """Gates above 1 swell terms that the writes of a coupled state then have to take back."""
+    log, rest = logarithm(gate)
+    excess = build.sub(build.apply("abs", gate), ONE) if rest is not ONE else log
+    excess = build.apply("maximum", excess, ZERO)
+    if excess is not ZERO:
+        tile = chunk.keyed(excess) if chunk.form.key in gate.free else chunk.stepwise(excess)
+        chunk.unstable = chunk.exceeds(_MOST_GROWTH, tile, already=chunk.unstable)
 
 
 def decay_in(chunk: Chunk, gate: Expr) -> Decay:

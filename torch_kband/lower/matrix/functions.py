@@ -4,19 +4,21 @@ prepare (hoist)       for every chunk at once, the work that does not read the s
 summarise, transit    (split) for every segment of time at once, what it adds to a state and what it does to one
 walk                  one chunk after another
 finish (sink)         for every chunk at once, the outputs from the states that the walk left
+step                  for a state whose writes read it, all again step by step, if any of its chunks was unstable
 
 A function that takes short cuts is followed by a careful twin, whose programs end at once unless a short cut failed.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from torch_kband.formula.nodes import Expr, Index
 from torch_kband.lower.frame import CHANNEL, ROW, Frame, Place, State, fixed_width
 from torch_kband.lower.matrix.advance import Advance, state_name
 from torch_kband.lower.matrix.chunk import MIDDLE, Chunk, Products, key_axis, with_keys
 from torch_kband.lower.matrix.form import MatrixForm
-from torch_kband.lower.matrix.preparation import Prepared, prepare
+from torch_kband.lower.matrix.preparation import Part, Prepared, prepare
 from torch_kband.lower.matrix.shelf import Grid, Shelf
+from torch_kband.lower.matrix.stepwise import take_step
 from torch_kband.lower.precision import Operands
 from torch_kband.lower.schedule import Schedule
 from torch_kband.lower.writer import KernelDraft, Writer, cdiv, tile_size
@@ -27,6 +29,7 @@ Numbers = Mapping[Index, Value]
 Visit = Callable[[Chunk, Prepared, Numbers, State], State]
 
 _CHUNKS_A_CAREFUL_PROGRAM = 8  # starting a program for each would cost more than the rare extra work
+_FLAGS_AT_A_TIME = 256
 _FINISHED_VALUES = 128
 _CAREFULLY = "Again, without short cuts, where one failed."
 
@@ -34,6 +37,7 @@ _CAREFULLY = "Again, without short cuts, where one failed."
 class Functions:
     def __init__(self, draft: KernelDraft, form: MatrixForm, schedule: Schedule, operands: Operands) -> None:
         self.draft, self.form, self.schedule, self.operands = draft, form, schedule, operands
+        self.is_coupled = any(state.is_coupled for state in form.states)
         self.batch: Grid = [(index, 1) for index in reversed(form.batch)]
         self.chunks: Grid = [(form.time, schedule.rows), *self.batch]
         self.segment, self.earlier = Index("segment", schedule.segments), Index("earlier", schedule.segments - 1)
@@ -41,6 +45,7 @@ class Functions:
         self.starts = Shelf[str]("start", self.chunks, form.value)
         self.added = Shelf[str]("added", [(self.earlier, 1), *self.batch], form.value)
         self.moved = Shelf[str]("moved", [(self.earlier, 1), *self.batch])
+        self.unstable = Shelf[str]("chunk", self.chunks)
         self.middle = Axis(MIDDLE, "m", key_axis(form).size)
 
     def write(self) -> None:
@@ -49,13 +54,15 @@ class Functions:
         if self.schedule.segments > 1:
             comment = "What each segment of time adds to the state."
             self._walking("summarise", comment, self._with_values(self.earlier), self._summarise)
-            if any(state.is_coupled for state in self.form.states):
+            if self.is_coupled:
                 comment = "What each segment of time does to the state that it is given, beside fading it."
                 self._walking("transit", comment, [(self.earlier, 1), *self.batch], self._transit)
         comment = "One chunk of time after another. The state holds all earlier steps."
         self._walking("walk", comment, self._with_values(self.segment), self._walk)
         if self.schedule.sink:
             self._finish()
+        if self.is_coupled:
+            self._step()
 
     def _with_values(self, segment: Index) -> Grid:
         values = [(self.form.value, self.schedule.values)] if self.form.value else []
@@ -75,11 +82,16 @@ class Functions:
         start = named(frame.tiles("mul", number, self.schedule.rows), "t0")
         return Chunk(frame, self.form, self.schedule, self.operands, start, careful)
 
+    def _parts(self, chunk: Chunk, numbers: Numbers) -> Iterator[Part]:
+        yield from prepare(chunk)
+        if chunk.unstable:
+            self.unstable.store(chunk.frame, numbers, [("unstable", chunk.unstable)])
+
     def _prepare(self) -> None:
         time, warps = self.form.time, self.schedule.side_warps
         frame, numbers = self._open(self.chunks)
         chunk, doubts = self._chunk(frame, numbers[time]), Shelf[str]("chunk", self.chunks)
-        self.prepared.store(frame, numbers, prepare(chunk))
+        self.prepared.store(frame, numbers, self._parts(chunk, numbers))
         if chunk.doubt:
             doubts.store(frame, numbers, [("doubt", chunk.doubt)])
         comment = "For every chunk at once, the work that does not read the state."
@@ -90,11 +102,11 @@ class Functions:
         frame, numbers = self._open([(time, self.schedule.rows * group.size), *self.batch])
         tiles, count = frame.tiles, frame.writer.blocks(time, self.schedule.rows)
         first = named(tiles("mul", numbers[time], group.size), "first")
-        own = tiles("minimum", tiles("add", first, tiles.lanes(group)), tiles("sub", count, 1))
-        tiles.exit_if(tiles("eq", tiles.reduce("max", doubts.tiles(frame, {**numbers, time: own})["doubt"], group), 0))
+        tiles.exit_if(tiles("eq", self._any(frame, doubts, numbers, first, group), 0))
 
         def again(number: Value, nothing: State) -> State:
-            self.prepared.store(frame, {**numbers, time: number}, prepare(self._chunk(frame, number, careful=True)))
+            here = {**numbers, time: number}
+            self.prepared.store(frame, here, self._parts(self._chunk(frame, number, careful=True), here))
             return nothing
 
         tiles.loop("chunk", (first, tiles("minimum", tiles("add", first, group.size), count), 1), {}, again, group.size)
@@ -128,7 +140,7 @@ class Functions:
 
         def step(number: Value, state: State) -> State:
             chunk, here = self._chunk(frame, number, careful), {**numbers, time: number}
-            prepared = self.prepared.load(frame, here) if schedule.hoist else dict(prepare(chunk))
+            prepared = self.prepared.load(frame, here) if schedule.hoist else dict(self._parts(chunk, here))
             following = visit(chunk, prepared, here, state)
             if chunk.doubt:
                 doubted.append(number)
@@ -209,11 +221,14 @@ class Functions:
             return following
 
         final = self._over_segment(frame, numbers, careful, self._initial(frame, numbers), visit)
-        held: dict[Expr, Value] = {state.load: final[name] for name, state in zip(names, self.form.states)}
         is_last = tiles("eq", numbers[self.segment], self.segment.extent - 1) if self.segment in numbers else None
-        for output in self.form.finals:
-            frame.knowing(held).store(output, is_last)
+        self._store_finals(frame, final, is_last)
         return final
+
+    def _store_finals(self, frame: Frame, final: State, only_if: Value | None = None) -> None:
+        held: dict[Expr, Value] = {state.load: final[state_name(n)] for n, state in enumerate(self.form.states)}
+        for output in self.form.finals:
+            frame.knowing(held).store(output, only_if)
 
     def _finish(self) -> None:
         form, schedule = self.form, self.schedule
@@ -224,3 +239,30 @@ class Functions:
         frame.writer.finish(
             "finish", "For every chunk at once, the outputs from its first state.", schedule.side_warps, 1
         )
+
+    def _step(self) -> None:
+        form, flags = self.form, Axis(ROW - 2, "chunks", _FLAGS_AT_A_TIME)
+        frame, numbers = self._open([*([(form.value, self.schedule.values)] if form.value else []), *self.batch])
+        tiles, count = frame.tiles, frame.writer.blocks(form.time, self.schedule.rows)
+
+        def look(first: Value, found: State) -> State:
+            return {"found": tiles("or", found["found"], self._any(frame, self.unstable, numbers, first, flags))}
+
+        found = tiles.loop("first", (0, count, flags.size), {"found": tiles.value(0)}, look, 1)
+        tiles.exit_if(tiles("eq", found["found"], 0))
+
+        def step(time: Value, state: State) -> State:
+            return take_step(frame.at(form.time, Place(time)), form, state)
+
+        span = (0, frame.writer.length(form.time), 1)
+        final = tiles.loop("t", span, self._initial(frame, numbers), step, form.time.extent, prefetch=True)
+        self._store_finals(frame, final)
+        frame.writer.finish("step", "Again, one step after another, where a chunk was unstable.", 4, 1)
+
+    def _any(self, frame: Frame, flags: Shelf[str], numbers: Numbers, first: Value, chunks: Axis) -> Value:
+        """Whether the flag is set for one of these chunks, from the first on."""
+        tiles, time = frame.tiles, self.form.time
+        last = tiles("sub", frame.writer.blocks(time, self.schedule.rows), 1)
+        own = tiles("minimum", tiles("add", first, tiles.lanes(chunks)), last)
+        [flag] = flags.tiles(frame, {**numbers, time: own}).values()
+        return tiles.reduce("max", flag, chunks)

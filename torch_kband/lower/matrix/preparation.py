@@ -13,7 +13,7 @@ from functools import cache, partial
 from torch_kband.formula.build import ONE
 from torch_kband.formula.nodes import Const, Expr
 from torch_kband.lower.matrix.chunk import Chunk
-from torch_kband.lower.matrix.decay import Scaled, decay_in
+from torch_kband.lower.matrix.decay import Scaled, decay_in, watch_growth
 from torch_kband.lower.matrix.form import MatrixState, Read, Write
 from torch_kband.lower.matrix.solve import inverse, square_product
 from torch_kband.tile.builder import named
@@ -47,6 +47,8 @@ class _Preparer:
 
     def _of_state(self, state: MatrixState) -> Iterator[Part]:
         chunk, decay = self.chunk, self._decay(state.decay)
+        if state.is_coupled:
+            watch_growth(chunk, state.decay)
         if fade := decay.fade:
             yield ("fade",), chunk.tiles.broadcast(fade, (chunk.keys,))
         for number, write in enumerate(state.writes):

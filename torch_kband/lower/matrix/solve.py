@@ -9,7 +9,7 @@ from torch_kband.tile.program import Axis, Value
 
 Blocks = Mapping[tuple[int, int], Value]  # a square tile for each pair of writes
 
-_LARGEST_IN_HALF = 2.0**15
+_LARGEST_ROW = 8  # the mean sum of magnitudes in a row of the inverse, by which it multiplies rounding errors
 
 
 def square_product(
@@ -24,9 +24,9 @@ def square_product(
 def inverse(chunk: Chunk, coupling: Blocks) -> Blocks:
     """Solved diagonal blocks X double in size: between two of them, the inverse is X L X."""
     tiles, writes = chunk.tiles, sorted({write for write, _ in coupling})
-    # Errors grow from level to level, so bfloat16 will not do. float16 does, where its range suffices.
-    in_half = chunk.is_coarse and not chunk.careful
-    operands = Operands("float16") if in_half else Operands("float32", "tf32") if chunk.is_coarse else chunk.operands
+    # Errors grow from level to level, so it needs more digits than the other products. Its range is checked.
+    exact = chunk.operands.precision == "ieee"
+    operands = Operands("float16") if chunk.is_coarse else Operands("float32", "ieee" if exact else "tf32x3")
 
     def times(left: Blocks, right: Blocks) -> Blocks:
         totals: dict[tuple[int, int], Value] = {}
@@ -45,15 +45,17 @@ def inverse(chunk: Chunk, coupling: Blocks) -> Blocks:
         (row, column): tiles("where", chunk.across_halves(0), block, identity if row == column else 0.0)
         for (row, column), block in coupling.items()
     }
-    if not in_half:  # a loop, since float32 products take long to compile
-        names = {at: f"inverse{at[0]}{at[1]}" for at in solved}
+    names = {at: f"inverse{at[0]}{at[1]}" for at in solved}
 
-        def step(level: Value, state: dict[str, Value]) -> dict[str, Value]:
-            return {names[at]: x for at, x in doubled(level, {at: state[names[at]] for at in names}).items()}
+    def step(level: Value, state: dict[str, Value]) -> dict[str, Value]:
+        return {names[at]: x for at, x in doubled(level, {at: state[names[at]] for at in names}).items()}
 
+    if chunk.is_coarse and not chunk.careful:
+        for level in range(1, chunk.levels):
+            solved = {at: named(block, "inverse") for at, block in doubled(level, solved).items()}
+    else:  # a loop compiles sooner
         final = tiles.loop("level", (1, chunk.levels, 1), {names[at]: solved[at] for at in names}, step, chunk.levels)
-        return {at: final[name] for at, name in names.items()}
-    for level in range(1, chunk.levels):
-        solved = {at: named(block, "inverse") for at, block in doubled(level, solved).items()}
-    chunk.require_small(_LARGEST_IN_HALF, *solved.values())
+        solved = {at: final[name] for at, name in names.items()}
+    bound = float(_LARGEST_ROW * chunk.rows.size * len(solved))
+    chunk.unstable = chunk.exceeds(bound, *solved.values(), already=chunk.unstable)
     return solved
