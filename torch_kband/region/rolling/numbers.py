@@ -55,7 +55,7 @@ def series(numbers: Sequence[Any], dtype: torch.dtype) -> Series | None:
     tolerance = 1e-13 if dtype == torch.float64 else 1e-10
     with np.errstate(all="ignore"):
         for inverted, target in ((False, wanted), (True, 1 / wanted)):
-            for guess in _guesses(target) if np.isfinite(wanted).all() else ():
+            for guess in _guesses(target) if np.isfinite([wanted, target]).all() else ():
                 term = guess.scale * (times if guess.ratio is None else guess.ratio**times)
                 got = (guess.offset + term) / (1 + guess.bend * times)
                 cancelled = 4e-16 * (abs(guess.offset) + abs(term)) / abs(1 + guess.bend * times) + 1e-300
