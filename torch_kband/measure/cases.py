@@ -115,7 +115,7 @@ class Cases:
 
     def _first_informative(self, drawer: Drawer, keep: bool) -> Case | None:
         fallbacks = [draw for draw in drawer.fallbacks() if draw not in HARD or drawer not in self._too_large]
-        for draw in (Draw.FRESH, *drawer.variations()[:1], Draw.SYNTHETIC, *fallbacks):
+        for draw in (Draw.FRESH, *drawer.variations()[:1], Draw.SYNTHETIC, *fallbacks, *drawer.variations()[1:]):
             case = self._case(drawer, draw, keep)
             if case is not None and case.informative:
                 return case
