@@ -64,6 +64,12 @@ def test_an_index_in_a_loop_is_checked_before_its_use():
         run_defined(region, [inputs[0], inputs[1] + 4])
 
 
+def test_a_state_that_keys_read_is_tried_on_gates_above_one():
+    region, inputs = loop_and_inputs("delta", 40)
+    assert cases(region, inputs)[Draw.GROWING.value].inputs[3].max() > 0.125
+    assert Draw.GROWING.value not in cases(*loop_and_inputs("gated", 40))
+
+
 ROLES = {
     "gated": "DATA DATA DATA LOG_GATE STATE",
     "delta": "DATA KEY DATA LOG_GATE STRENGTH",

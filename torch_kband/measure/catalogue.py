@@ -13,6 +13,7 @@ class Draw(Enum):
     EXTREME = "extreme decay"
     FLIPPED = "extreme decay, with logits of the other sign"
     RESETS = "resets"
+    GROWING = "some gates above 1"
     STATE = "a large initial state"
     UNIT = "rows of unit length"
     POSITIVE = "positive inputs"

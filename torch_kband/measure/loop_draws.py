@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
+from math import exp, prod
 
 import torch
 
@@ -55,6 +55,7 @@ EDGES = (
 _LOGITS = {Draw.WEAK: 9.0, Draw.STATE: 9.0, Draw.STRONG: -9.0, Draw.EXTREME: -20.0, Draw.FLIPPED: 20.0}
 _STRONG_RATES, _EXTREME_RATE = (1.4, 2.0), 20.0
 _RESET_LOGIT = 30.0
+_GROWTH = 0.2  # the logarithm of a gate at which a chunked kernel takes its steps one by one
 _STEPS_A_RESET = 128  # so that some chunks have one, and others none
 _STATE_SIZE = 8.0
 _SHORTEST_KEY = 0.6  # keys of length 1 would hide a normalisation that a kernel leaves out
@@ -86,6 +87,7 @@ class LoopDrawer(Drawer):
             **dict.fromkeys((Draw.WEAK, Draw.STRONG, Draw.EXTREME), gated),
             Draw.FLIPPED: Kind.GATE_LOGIT in kinds,
             Draw.RESETS: gated or Kind.MASK in kinds,
+            Draw.GROWING: Kind.KEY in kinds and not kinds.isdisjoint((Kind.GATE, Kind.LOG_GATE)),
             Draw.STATE: Kind.STATE in kinds,
             Draw.MASKS: not kinds.isdisjoint(MASKS),
         }
@@ -134,6 +136,9 @@ class LoopDrawer(Drawer):
 
     def _gate_values(self, draw: Draw, ordinary: torch.Tensor, role: Role, time: int | None) -> torch.Tensor:
         shape, edge = tuple(ordinary.shape), self.edge
+        if draw is Draw.GROWING and role.kind is not Kind.GATE_LOGIT:
+            growing = exp(_GROWTH) if role.kind is Kind.GATE else -role.sign * _GROWTH
+            return ordinary.masked_fill(self._rare(shape, time), growing)
         if draw not in (*_LOGITS, Draw.RESETS):
             return ordinary
         if role.kind is Kind.GATE_LOGIT:
