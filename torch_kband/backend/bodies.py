@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from torch_kband.backend import dynamo, scans
 from torch_kband.backend.custom_ops import open_custom_op
+from torch_kband.backend.reads import Reads
 from torch_kband.backend.report import Kept, RegionReport
 from torch_kband.region.graph import Region
 
@@ -24,6 +25,7 @@ class Body:
     # Given real arguments, raises `Kept` if `function` is a twin that differs from what the node runs.
     verify: Callable[[Sequence[Any], Mapping[str, Any]], None] | None = None
     program: Region | None = None  # `function` rolled already: its inputs are the node's arguments, in order
+    reads: Reads | None = None  # of a custom op: what its body reads, all of which is guarded
 
 
 _marked: dict[Any, Body] = {}
@@ -38,8 +40,8 @@ def body_of(node: Node) -> Body | None:
         return Body(_SCANS[dynamo.name_of(node)], str(dynamo.line_of(node) or "unknown line"))
     if isinstance(node.target, torch._ops.OpOverload) and node.target in _marked:
         return _marked[node.target]
-    function = open_custom_op(node)
-    return Body(function, str(dynamo.line_of(node) or "unknown line")) if function else None
+    opened = open_custom_op(node)
+    return Body(opened[0], str(dynamo.line_of(node) or "unknown line"), reads=opened[1]) if opened else None
 
 
 def register(operator: torch._ops.OpOverload, body: Body) -> None:

@@ -16,7 +16,7 @@ from torch_kband.backend.sandbox import Sandbox
 from torch_kband.region.trace import Untraceable
 
 
-def open_custom_op(node: Node) -> Callable[..., Any] | None:
+def open_custom_op(node: Node) -> tuple[Callable[..., Any], Reads] | None:
     """Dynamo guards nothing that the body reads. So its reads are recorded when it is traced, and guarded here."""
     target = node.target
     name = getattr(target, "_qualified_op_name" if isinstance(target, torch._ops.OpOverloadPacket) else "_name", None)
@@ -50,7 +50,7 @@ def open_custom_op(node: Node) -> Callable[..., Any] | None:
         return not node.users or any(not user.users and user.op != "output" for user in node.users)
 
     guard_compiled_code(holds, f"what the custom op {name} reads is unchanged", was_replaced)
-    return body
+    return body, reads
 
 
 def _kernel(definition: Any, device: str) -> Any:

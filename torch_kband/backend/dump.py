@@ -27,13 +27,13 @@ if TYPE_CHECKING:
 def dump(root: Path, region: Region, device: torch.device, kernel: Kernel | None, report: RegionReport) -> None:
     specs = "".join(f"# in{number}: {spec}\n" for number, spec in enumerate(region.inputs))
     files = {
-        "1-region.py": listing(region) if region.loops else specs + as_module(region, device).code,
+        "1-region.py": listing(region) if region.loops or region.own_kernel else specs + as_module(region, device).code,
         "6-report.json": json.dumps(asdict(report), indent=2),
     }
     try:
         if region.loops:
             files["2-formula.txt"] = str(lift_recurrence(region))
-        else:
+        elif not region.own_kernel:
             files["2-formula.txt"] = show(formula := lift(region))
             files["3-sweeps.txt"] = str(recognise(formula))
     except Unsupported:

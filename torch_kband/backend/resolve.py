@@ -77,12 +77,14 @@ class _Resolver:
 
     def entry(self) -> Entry:
         request, settings = self.request, self.request.settings
+        if request.region.own_kernel and any(spec.is_integer for spec in request.region.inputs):
+            settings = _without_llm(settings)  # the gate cannot vary these, and a rewrite may be wrong for others
         if entry := self._look_up(settings):
             return entry
         space, unlifted = self._derive()
-        if space and not settings.search:
+        if not unlifted and not settings.search:
             raise Kept(Cause.NOT_CACHED, "KBAND_SEARCH is off")
-        if settings.search:
+        if settings.search and not request.region.own_kernel:  # a note holds no code
             self._note_region(unlifted)
         part = 1.0
         if settings.uses_llm and settings.search:
@@ -118,6 +120,8 @@ class _Resolver:
         return entry
 
     def _derive(self) -> tuple[RegionSpace | None, str | None]:
+        if self.request.region.own_kernel:
+            return None, None
         try:
             return (None, self.request.unlifted) if self.request.unlifted else (derive(self.request.region), None)
         except Unsupported as error:

@@ -15,7 +15,7 @@ from torch_kband.formula.errors import Unsupported
 from torch_kband.lower.derive import derive
 from torch_kband.lower.schedule import RegionSpace
 from torch_kband.measure.client import PATIENT_BASELINE_SECONDS, Gate
-from torch_kband.measure.protocol import Task, Verdict
+from torch_kband.measure.protocol import ITS_OWN, OWN_MARGIN, Task, Verdict
 from torch_kband.region.graph import Region
 from torch_kband.region.resize import resized
 from torch_kband.search.bandit import POLICIES
@@ -65,6 +65,9 @@ def search_region(
     known = list(_written_before(store.kernels(*key), brief))
     # A derived kernel beats Inductor and eager alike by far. A written one may fall between them.
     with Gate(task, baseline_seconds=PATIENT_BASELINE_SECONDS if settings.uses_llm or known else None) as gate:
+        if region.own_kernel:
+            known.insert(0, start := family_of(region.own_kernel.text, "the op's own", brief))
+            start.tuned = start.from_dict(gate.own_setting())
         outcome = search(
             space,
             gate,
@@ -86,7 +89,7 @@ def search_region(
     for trouble in consulted.troubles if consulted else ():
         note(LlmTrouble(f"{trouble}. The best kernel so far is used"))
     entry = replace(
-        entry_of(outcome, inductor_options, lifted=space is not None),
+        entry_of(outcome, inductor_options, lifted=bool(space or region.own_kernel)),
         budget_seconds=settings.budget_seconds,
         thorough=settings.thorough,
         llm=llm if consulted is None or consulted.finished else None,  # in the interpreter, it may not be needed
@@ -132,7 +135,8 @@ def entry_of(outcome: Outcome, inductor_options: dict[str, Any], lifted: bool) -
 def _loss(outcome: Outcome, verdict: Verdict, lifted: bool) -> Loss:
     if outcome.slower:
         times = f"{verdict.milliseconds:.3g} ms against {verdict.baseline_milliseconds:.3g} ms"
-        return Loss("slower", f"the best kernel takes {times} for {verdict.baseline}")
+        margin = f", and a gain under {OWN_MARGIN:.0%} may be noise" if verdict.baseline == ITS_OWN else ""
+        return Loss("slower", f"the best kernel takes {times} for {verdict.baseline}{margin}")
     if lifted or outcome.consulted is None:
         return Loss("gate", next(iter(outcome.faults), "no kernel was tried"))
     consulted = outcome.consulted

@@ -24,6 +24,7 @@ class Draw(Enum):
     LOWERED = "inputs with a very low mean"
     OPPOSED = "inputs whose means have opposite signs"
     OPPOSED_PAIRS = "inputs whose means have opposite signs, in pairs"
+    UNEVEN = "inputs whose scale and mean differ from place to place"
     REPEATED = "inputs with many equal values"
     MASKED_OUT = "logits of which some are minus infinity"
     FROM_THE_END = "negative indices, which count from the end"

@@ -1,5 +1,6 @@
 """The gate, as a search uses it. No candidate is compiled or run in the caller's process."""
 
+import math
 import os
 import statistics
 import tempfile
@@ -21,7 +22,8 @@ from torch_kband.measure.compile_pool import CompilePool
 from torch_kband.measure.draws import compact
 from torch_kband.measure.environment import host_bytes
 from torch_kband.measure.footprint import peak_bytes
-from torch_kband.measure.protocol import LOWER_BOUND, Baseline, GateError, Resources, Task, Trial, Verdict
+from torch_kband.measure.own_configs import Setting, fastest
+from torch_kband.measure.protocol import ITS_OWN, LOWER_BOUND, Baseline, GateError, Resources, Task, Trial, Verdict
 from torch_kband.measure.remote import WORKER, Remote
 from torch_kband.measure.serve import Message
 from torch_kband.measure.session import TASK_FILE
@@ -37,6 +39,7 @@ BASELINE_SECONDS = 32.0
 PATIENT_BASELINE_SECONDS = 180.0
 RACE_ROUNDS = 5
 _MOST_COMPILERS = 16
+_OWN_CONFIGS_SECONDS = 600.0
 _SCRATCH_ALWAYS_ALLOWED = 1 << 30
 _SCRATCH_MULTIPLE = 4  # of the memory that eager takes
 
@@ -130,6 +133,8 @@ class Gate:
     def baseline(self) -> Baseline:
         if not self._on_gpu:
             return Baseline()
+        if self.task.region.own_kernel:
+            return Baseline(self._own[2], ITS_OWN)
         if self._inductor is None:
             # A compile that is late goes on, since it may still end before the race.
             reply = self._ask_inductor("describe")
@@ -138,6 +143,10 @@ class Gate:
                 return Baseline(reply["milliseconds"], reply["baseline"])
             self._inductor = Baseline(reply["milliseconds"], reply["baseline"], reply["code"])
         return self._inductor
+
+    def own_setting(self) -> Setting:
+        """For the user's own kernel: the knobs at which it is what their autotuners would choose."""
+        return self._own[0] if self._on_gpu else {}
 
     def profile(self, kernels: Sequence[Kernel]) -> list[dict[str, float] | None]:
         region = self.task.region
@@ -164,7 +173,8 @@ class Gate:
             f"examiner {device}", ("open_examiner", folder, self._memory_limit), self._kernel_seconds, self._host_limit
         )
         remotes = [self._examiner]
-        if self._on_gpu and self._longest_loop <= steps_compiled_in(self.task.region, self._baseline_seconds):
+        needs_inductor = self._on_gpu and not self.task.region.own_kernel
+        if needs_inductor and self._longest_loop <= steps_compiled_in(self.task.region, self._baseline_seconds):
             self._baseline = Remote(f"baseline {device}", ("open_baseline", folder), self._kernel_seconds)
             remotes.append(self._baseline)
         for remote in remotes:
@@ -196,7 +206,23 @@ class Gate:
             return [refused]
         return [self._pool.submit(call) for binding in bindings for call in binding.calls] if self._pool else []
 
+    @cached_property
+    def _own(self) -> tuple[Setting, Kernel, float]:
+        def milliseconds(kernels: Sequence[Kernel]) -> list[float]:
+            trials = [x for x in self.trials(kernels, time.monotonic() + _OWN_CONFIGS_SECONDS) if x]
+            if len(trials) < len(kernels):
+                raise GateError("the configs of the op's own kernel take too long to compile")
+            return [x.milliseconds or math.inf for x in trials]
+
+        return fastest(self.task.region, milliseconds)
+
     def _race(self, kernel: Kernel) -> Verdict:
+        if self.task.region.own_kernel:
+            # It has to win twice: in GPU time, which the host's noise does not reach, and in whole calls.
+            own = self._ask_own("trial")
+            trial = _trial(own if kernel == self._own[1] else self._examiner.ask("trial", kernel))
+            if not (first := Verdict(trial.fault, None, trial.milliseconds, own["milliseconds"], ITS_OWN)).wins:
+                return first
         ours: list[float] = []
         theirs: list[Message] = []
         for _ in range(RACE_ROUNDS):
@@ -211,7 +237,14 @@ class Gate:
             baseline, name = self._closer_stand_in
         return Verdict(milliseconds=statistics.median(ours), baseline_milliseconds=baseline, baseline=name)
 
+    def _ask_own(self, request: str) -> Message:
+        if "fault" in (reply := self._examiner.ask(request, self._own[1])):
+            raise GateError(f"the op's own kernel fails {reply['fault']}")
+        return reply | {"baseline": ITS_OWN}
+
     def _baseline_round(self) -> Message:
+        if self.task.region.own_kernel:
+            return self._ask_own("race")
         reply = self._ask_inductor("race")
         if reply is None:
             self._drop_inductor()

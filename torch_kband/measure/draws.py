@@ -19,7 +19,7 @@ _SHIFTS = {Draw.RAISED: 8.0, Draw.LOWERED: -128.0}
 # Very negative dot products: where scores set the decay, it is then weak. Any two of four inputs differ in one draw.
 _SIGN_RUNS = {Draw.OPPOSED: 1, Draw.OPPOSED_PAIRS: 2}
 _DISCRETE = (Draw.FEW, Draw.MANY, Draw.SIGNED, Draw.WIDE)
-HARD = (*_SCALES, *_SHIFTS, *_SIGN_RUNS, Draw.REPEATED, Draw.MASKED_OUT, Draw.FROM_THE_END, *_DISCRETE)
+HARD = (*_SCALES, *_SHIFTS, *_SIGN_RUNS, Draw.UNEVEN, Draw.REPEATED, Draw.MASKED_OUT, Draw.FROM_THE_END, *_DISCRETE)
 _FEW, _WIDE, _WIDE_KEYS = 8, 2**17, 2**62
 _MASKED_SHARE = 1 / 16
 
@@ -71,6 +71,7 @@ class Drawer:
         applies = {
             **{draw: unbounded > run for draw, run in _SIGN_RUNS.items()},
             Draw.FEW: ranged or any(role.compared for role in self.roles),
+            Draw.UNEVEN: bool(self.region.own_kernel),
             Draw.MANY: integers,
             Draw.SIGNED: ranged or soft,
             Draw.WIDE: integers,

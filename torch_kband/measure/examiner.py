@@ -16,6 +16,7 @@ from torch_kband.measure.arena import Arena, StrayWrite
 from torch_kband.measure.cases import Case, Cases
 from torch_kband.measure.footprint import available_bytes, peak_bytes
 from torch_kband.measure.loop_cases import LoopCases
+from torch_kband.measure.own_cases import OwnCases
 from torch_kband.measure.protocol import LOWER_BOUND, GateError, Resources
 from torch_kband.measure.reference import tf32
 from torch_kband.measure.session import Session, Tell
@@ -34,7 +35,9 @@ class Examiner(Session):
         super().__init__(folder, tell)
         self._runners: dict[tuple[Kernel, str], Runner] = {}
         with self.device_turn():
-            self._cases = (LoopCases if self.task.region.loops else Cases)(self.task, memory_limit)
+            region = self.task.region
+            kind = LoopCases if region.loops else OwnCases if region.own_kernel else Cases
+            self._cases = kind(self.task, memory_limit)
             self._cases.quick()
         if self.on_gpu:
             from torch_kband.kernel.compiler import stream_getter, warm_up

@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from torch_kband.region.graph import Loop, Region, Step, TensorSpec
+from torch_kband.region.graph import LOOP, OWN_KERNEL, Loop, Region, Step, TensorSpec
 from torch_kband.region.run import last_uses
 
 BLOCK_STEPS = 32  # of a loop, which the gate runs at a time
@@ -13,7 +13,7 @@ PEAK_MARGIN = 1.25  # for the copies that single operations make inside
 
 
 def is_view(step: Step) -> bool:
-    return step.name == "_unsafe_view" or (not step.loop and bool(step.operator.is_view))
+    return step.name == "_unsafe_view" or (step.name not in (LOOP, OWN_KERNEL) and bool(step.operator.is_view))
 
 
 def peak_bytes(region: Region, widen: torch.dtype | None = None) -> int:

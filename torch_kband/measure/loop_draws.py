@@ -10,6 +10,7 @@ import torch
 from torch_kband.measure.catalogue import Draw
 from torch_kband.measure.draws import HARD, Drawer, fitted, is_unbounded, is_varied
 from torch_kband.measure.loop_roles import find_loop_roles
+from torch_kband.measure.own_draws import OwnDrawer
 from torch_kband.measure.roles import GATES, MASKS, Kind, Role
 from torch_kband.region.graph import Region
 from torch_kband.region.time_axes import growth
@@ -62,7 +63,7 @@ _SHORTEST_KEY = 0.6  # keys of length 1 would hide a normalisation that a kernel
 
 
 def drawer_for(region: Region, real: Sequence[torch.Tensor] | None, device: torch.device) -> Drawer:
-    return (LoopDrawer if region.loops else Drawer)(region, real, device)
+    return (LoopDrawer if region.loops else OwnDrawer if region.own_kernel else Drawer)(region, real, device)
 
 
 class LoopDrawer(Drawer):

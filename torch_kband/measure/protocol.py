@@ -12,6 +12,8 @@ from torch_kband.region.graph import Region
 # Part of the cache key: raise it when the gate gets stricter, so that older verdicts are not trusted.
 GATE_VERSION = 2
 LOWER_BOUND = "lower bound"
+ITS_OWN = "its own kernel"
+OWN_MARGIN = 0.05  # a relative of the user's kernel may be as good as that, and win a race by chance
 
 
 class GateError(Exception):
@@ -54,7 +56,7 @@ class Verdict:
     error: float | None = None
     milliseconds: float | None = None
     baseline_milliseconds: float | None = None
-    baseline: str | None = None  # "inductor", or what stood in: "eager", "lower bound" or a scaled time
+    baseline: str | None = None  # "inductor", `ITS_OWN`, or what stood in: "eager", "lower bound" or a scaled time
 
     @property
     def wins(self) -> bool:
@@ -62,7 +64,7 @@ class Verdict:
             return False
         if self.milliseconds is None or self.baseline_milliseconds is None:
             return True
-        return self.milliseconds < self.baseline_milliseconds
+        return self.milliseconds < self.baseline_milliseconds * (1 - OWN_MARGIN if self.baseline == ITS_OWN else 1)
 
 
 @dataclass(frozen=True)

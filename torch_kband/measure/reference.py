@@ -157,14 +157,14 @@ def _disturbed(
     wide, count = torch.promote_types(region.precision, torch.float32), len(region.outputs)
     scores = [next(step.refs()) for step in region.steps if step.name in _NORMALISERS][:_MOST_SCORES]
     results = run_defined(
-        replace(region, outputs=(*region.outputs, *scores)), _nudged(region, inputs, roles), wide, ties
+        replace(region, outputs=(*region.outputs, *scores)), nudged(region, inputs, roles), wide, ties
     )
     sizes = [x.abs() for x in results[count:] if x.numel()]
     largest = max((float(x.masked_fill_(~(x < _FILLS), 0).max()) for x in sizes), default=0.0)
     return results[:count], largest * torch.finfo(wide).eps / 2
 
 
-def _nudged(region: Region, inputs: Sequence[torch.Tensor], roles: Sequence[Role]) -> list[torch.Tensor]:
+def nudged(region: Region, inputs: Sequence[torch.Tensor], roles: Sequence[Role]) -> list[torch.Tensor]:
     """Each value moved by about one rounding, as by a kernel that scales an operand before a product."""
     rounding = torch.finfo(region.precision).eps / 2
     if region.allow_tf32:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm", "mv", "dot"})
-LOOP = "loop"  # the one step that is no ATen call
+LOOP, OWN_KERNEL = "loop", "own kernel"  # the steps that are no ATen calls
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -44,6 +44,10 @@ class TensorSpec:
     def stored_bytes(self) -> int:
         """Without gaps, and without the repeats of an expanded tensor."""
         return min(prod(self.shape), self.span) * self.dtype.itemsize
+
+    @property
+    def is_integer(self) -> bool:
+        return not (self.dtype.is_floating_point or self.dtype.is_complex or self.dtype == torch.bool)
 
     def empty(self, device: torch.device | str) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
@@ -113,6 +117,19 @@ class Loop:
 
 
 @dataclass(frozen=True)
+class OwnKernel:
+    """The user's Triton launches, as the only step of a region. Only the gate runs it, and it is never stored."""
+
+    text: str  # a kernel file, whose knobs at their defaults give those launches
+    configs: tuple[tuple[str, ...], ...]  # for each autotuned launch, the knobs that choose among its configs
+
+    def region(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> "Region":
+        refs = tuple(map(Ref, range(len(inputs) + len(outputs))))
+        step = Step(OWN_KERNEL, "", (("kernel", self), ("operands", refs[: len(inputs)])), tuple(outputs))
+        return Region(tuple(inputs), (step,), refs[len(inputs) :])
+
+
+@dataclass(frozen=True)
 class Region:
     inputs: tuple[TensorSpec, ...]
     steps: tuple[Step, ...]
@@ -137,6 +154,10 @@ class Region:
     @property
     def loops(self) -> list[Loop]:
         return [loop for step in self.steps if (loop := step.loop)]
+
+    @property
+    def own_kernel(self) -> OwnKernel | None:
+        return next((dict(step.arguments)["kernel"] for step in self.steps if step.name == OWN_KERNEL), None)
 
     @property
     def product_flops(self) -> int:

@@ -39,6 +39,10 @@ class _Value:
 
 def listing(region: Region) -> str:
     """A module that defines `region(in0, ...)`, which returns a tuple with the values that `run` gives."""
+    if own := region.own_kernel:  # there is no formula, so its kernel file stands in
+        sides = (("in", region.inputs), ("out", region.output_specs))
+        specs = [_described(f"{side}{n}", spec).strip() for side, part in sides for n, spec in enumerate(part)]
+        return "\n".join(["# Whatever this kernel file computes, with each knob at its first value.", *specs, own.text])
     inputs = [_Value(f"in{number}", spec.shape) for number, spec in enumerate(region.inputs)]
     return _Writer(region, inputs, itertools.count()).module()
 

@@ -119,8 +119,9 @@ class Prompts:
             precision = f'Keep {dtype} accuracy: `tl.dot` needs input_precision="tf32x3" or "ieee".'
         shapes = [", ".join(str(list(spec.shape)) for spec in other.inputs) for other in self._brief.other_lengths]
         lengths = f"It is also checked on inputs of shapes {'; and '.join(shapes)}." if shapes else ""
+        truth = "the given file" if region.own_kernel else "float64"
         return (
-            f"# Correctness\nThe kernel must compute the function for all input values. It is compared with float64, "
+            f"# Correctness\nThe kernel must compute the function for all input values. It is compared with {truth}, "
             "and may err by a few roundings more than PyTorch does. The checks include large, tiny, shifted and "
             "repeated values, logits of -inf, negative indices, and weak and strong decays, so "
             "assume nothing of the data. Among equal values, any "

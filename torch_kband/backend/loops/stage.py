@@ -79,7 +79,12 @@ class LoopStage:
 
     def _replace(self, site: Site, stops: set[Node]) -> None:
         blocks = dynamo.autocasts_of(site.nodes[0].graph, site.around)
-        span, program = self._with_body(site, stops, blocks) if site.body else self._unrolled(site, stops, blocks)
+        try:
+            span, program = self._with_body(site, stops, blocks) if site.body else self._unrolled(site, stops, blocks)
+        except Untraceable:
+            if self._replace_launches(site, blocks):
+                return
+            raise
         flow = Flow(without_maps(program, site.device))
         calling, eager = self._resolve(site, span, flow)
         is_replaced = len(calling) > eager
@@ -100,6 +105,20 @@ class LoopStage:
             emitter.take_over()
         if not site.body and any(loop.length >= LONG for loop in program.loops):
             _advise(site)
+
+    def _replace_launches(self, site: Site, blocks: Blocks) -> bool:
+        """Whether it is a custom op that launches Triton kernels, which then has its line in the report."""
+        if not (site.body and site.body.reads):
+            return False
+        from torch_kband.backend.launches.stage import region_of, replace_op  # it imports Triton
+
+        [node], device = site.nodes, site.device
+        with dynamo.under(blocks[node]):
+            region = region_of(node, site.body.reads, device)
+        if region:
+            real = partial(self._real, operands_of(node), node, {node}, device)
+            replace_op(node, region, device, site.line, self.ledger, real, partial(self._share, site, region))
+        return region is not None
 
     def _unrolled(self, site: Site, stops: set[Node], blocks: Blocks) -> tuple[Span, Region]:
         span = span_of(site.nodes, site.device, stops)
@@ -135,7 +154,7 @@ class LoopStage:
                 self._verify(site)
                 core = self._choose(options, device)
                 real = partial(_core_inputs, inputs, flow, core, device)
-                kernel = self.ledger.kernel(attempt, core.region, device, real, partial(self._share, site, core))
+                kernel = self.ledger.kernel(attempt, core.region, device, real, partial(self._share, site, core.region))
                 calling.append((core, operator_for(kernel, core.region, device)))
             # It ran eagerly inside its node, and still does if another loop of that node is replaced.
             if attempt.report.status == "kept" and site.body and loop.length >= LONG:
@@ -187,10 +206,10 @@ class LoopStage:
         nodes = [node for node in module.graph.nodes if node not in own and node < last]
         return real_values(module, self.job.arguments, read_nodes(module.graph, nodes), wanted, nodes, device)
 
-    def _share(self, site: Site, core: Core) -> Share:
+    def _share(self, site: Site, region: Region) -> Share:
         loops = {node for other in self._sites for node in other.nodes}
         others = [node for node in site.nodes[0].graph.nodes if node not in loops]
-        return estimated_share(core.region, sum(x.line == site.line for x in self._sites), others, site.device)
+        return estimated_share(region, sum(x.line == site.line for x in self._sites), others, site.device)
 
 
 def _core_inputs(inputs: Values, flow: Flow, core: Core, device: torch.device) -> list[torch.Tensor] | None:

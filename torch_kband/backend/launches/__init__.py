@@ -1,0 +1,1 @@
+"""Custom ops that launch the user's own Triton kernels."""
