@@ -53,6 +53,14 @@ class Products:
     def renamed(self, value: Value, names: dict[Axis, Axis]) -> Value:
         return self.tiles.relabel(value, tuple(names.get(axis, axis) for axis in value.axes))
 
+    def exceeds(self, bound: float, *values: Value, already: Value | None) -> Value:
+        """1 if all their magnitudes together reach the bound or are NaN, else what was found `already`, or 0."""
+        tiles = self.tiles
+        total = reduce(partial(tiles, "add"), (tiles("abs", value) for value in values))
+        for axis in reversed(total.axes):
+            total = tiles.reduce("sum", total, axis)
+        return tiles("where", tiles("lt", total, bound), already or 0, 1)
+
 
 def _is_rounded(value: Value) -> bool:
     while value.op == "relabel":
@@ -117,11 +125,3 @@ class Chunk(Products):
         low = tiles.cast(tiles("sub", value, tiles.cast(high, "float32")), "bfloat16")
         total = self.product(ones, self.as_columns(low), self.columns, operands=halves)
         return self.product(ones, self.as_columns(high), self.columns, total, halves)
-
-    def exceeds(self, bound: float, *values: Value, already: Value | None) -> Value:
-        """1 if all their magnitudes together reach the bound or are NaN, else what was found `already`, or 0."""
-        tiles = self.tiles
-        total = reduce(partial(tiles, "add"), (tiles("abs", value) for value in values))
-        for axis in reversed(total.axes):
-            total = tiles.reduce("sum", total, axis)
-        return tiles("where", tiles("lt", total, bound), already or 0, 1)

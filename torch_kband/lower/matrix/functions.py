@@ -4,11 +4,12 @@ prepare (hoist)       for every chunk at once, the work that does not read the s
 summarise, transit    (split) for every segment of time at once, what it adds to a state and what it does to one
 walk                  one chunk after another
 finish (sink)         for every chunk at once, the outputs from the states that the walk left
-step                  for a state whose writes read it, all again step by step, if any of its chunks was unstable
+step                  all again step by step, if a chunk was unstable or the last state is not finite
 
 A function that takes short cuts is followed by a careful twin, whose programs end at once unless a short cut failed.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 
 from torch_kband.formula.nodes import Expr, Index
@@ -46,6 +47,7 @@ class Functions:
         self.added = Shelf[str]("added", [(self.earlier, 1), *self.batch], form.value)
         self.moved = Shelf[str]("moved", [(self.earlier, 1), *self.batch])
         self.unstable = Shelf[str]("chunk", self.chunks)
+        self.spoiled = Shelf[str]("state", self._with_values(self.segment))
         self.middle = Axis(MIDDLE, "m", key_axis(form).size)
 
     def write(self) -> None:
@@ -61,8 +63,7 @@ class Functions:
         self._walking("walk", comment, self._with_values(self.segment), self._walk)
         if self.schedule.sink:
             self._finish()
-        if self.is_coupled:
-            self._step()
+        self._step()
 
     def _with_values(self, segment: Index) -> Grid:
         values = [(self.form.value, self.schedule.values)] if self.form.value else []
@@ -223,7 +224,17 @@ class Functions:
         final = self._over_segment(frame, numbers, careful, self._initial(frame, numbers), visit)
         is_last = tiles("eq", numbers[self.segment], self.segment.extent - 1) if self.segment in numbers else None
         self._store_finals(frame, final, is_last)
+        self.spoiled.store(frame, numbers, [("spoiled", self._is_spoiled(frame, [final[name] for name in names]))])
         return final
+
+    def _is_spoiled(self, frame: Frame, states: list[Value]) -> Value:
+        """In a chunk, a NaN also reaches earlier steps, and outlasts a reset. It always stays in the state."""
+        products, found = Products(frame, self.operands), frame.tiles.value(0)
+        for state in states:
+            if self.form.value and frame.axis(self.form.value) in state.axes:
+                state = frame.tiles.masked(frame.places[self.form.value].valid, state, 0.0)
+            found = products.exceeds(math.inf, state, already=found)
+        return found
 
     def _store_finals(self, frame: Frame, final: State, only_if: Value | None = None) -> None:
         held: dict[Expr, Value] = {state.load: final[state_name(n)] for n, state in enumerate(self.form.states)}
@@ -248,7 +259,10 @@ class Functions:
         def look(first: Value, found: State) -> State:
             return {"found": tiles("or", found["found"], self._any(frame, self.unstable, numbers, first, flags))}
 
-        found = tiles.loop("first", (0, count, flags.size), {"found": tiles.value(0)}, look, 1)
+        last = {**numbers, self.segment: tiles.value(self.segment.extent - 1)}
+        found = {"found": self.spoiled.tiles(frame, last)["spoiled"]}
+        if self.is_coupled:
+            found = tiles.loop("first", (0, count, flags.size), found, look, 1)
         tiles.exit_if(tiles("eq", found["found"], 0))
 
         def step(time: Value, state: State) -> State:
@@ -257,7 +271,7 @@ class Functions:
         span = (0, frame.writer.length(form.time), 1)
         final = tiles.loop("t", span, self._initial(frame, numbers), step, form.time.extent, prefetch=True)
         self._store_finals(frame, final)
-        frame.writer.finish("step", "Again, one step after another, where a chunk was unstable.", 4, 1)
+        frame.writer.finish("step", "Again, one step after another, where chunks could not be trusted.", 4, 1)
 
     def _any(self, frame: Frame, flags: Shelf[str], numbers: Numbers, first: Value, chunks: Axis) -> Value:
         """Whether the flag is set for one of these chunks, from the first on."""

@@ -62,7 +62,8 @@ def _separate(expr: Expr, first: Index, second: Index) -> Separated:
         case Op("div", (left, right)) if not is_mixed(right):
             return _entrywise(of(left), of(build.div(ONE, right)), first, second)
         case Op("where", (condition, then, otherwise)) if not is_mixed(condition):
-            one, other = _masked(of(then), condition, second), _masked(of(otherwise), build.negate(condition), second)
+            one = _masked(of(then), condition, first, second)
+            other = _masked(of(otherwise), build.negate(condition), first, second)
             diagonal = build.where(rewrite.moved(condition, {second: first}), one.diagonal, other.diagonal)
             return Separated(diagonal, one.pairs + other.pairs)
         case Op("where", (condition, then, otherwise)) if _is_diagonal(condition, first, second):
@@ -93,14 +94,13 @@ def _difference(left: Expr, right: Expr) -> Expr:
     return rewrite.total(build.scale(weight, term) for term, weight in weights.items() if weight)
 
 
-def _masked(matrix: Separated, condition: Expr, second: Index) -> Separated:
-    def side(expr: Expr, takes_it: bool) -> Expr:
-        return build.where(condition, expr, ZERO) if takes_it else expr
+def _masked(matrix: Separated, condition: Expr, first: Index, second: Index) -> Separated:
+    """On both sides where it can be: what a mask hides may be NaN."""
 
-    along = second in condition.free
-    return Separated(
-        matrix.diagonal, tuple((side(left, not along), side(right, along)) for left, right in matrix.pairs)
-    )
+    def side(expr: Expr, without: Index) -> Expr:
+        return expr if without in condition.free else build.where(condition, expr, ZERO)
+
+    return Separated(matrix.diagonal, tuple((side(left, second), side(right, first)) for left, right in matrix.pairs))
 
 
 def _entrywise(one: Separated, other: Separated, first: Index, second: Index) -> Separated:
