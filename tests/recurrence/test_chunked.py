@@ -120,3 +120,108 @@ def test_spellings_of_a_step_come_to_the_fewest_writes(name, device):
 def test_other_steps_are_left_to_the_other_lowerings(step, reason):
     space = space_of(loop(step), draw_inputs(loop(step), 9, heads=1))
     assert reason in space.refusals["chunked"]
+
+
+def masked_loop(step):
+    def function(q, unit_k, v, gates, keep):
+        state, outputs = q.new_zeros(1, 1, q.shape[-1], v.shape[-1]), []
+        for t in range(q.shape[2]):
+            k_t, v_t = unit_k[:, :, t, :, None], v[:, :, t, None, :]
+            state = step(state, k_t, v_t, gates[:, :, t, :, None], keep[:, :, t, None, None])
+            outputs.append(q[:, :, t, None, :] @ state)
+        return torch.cat(outputs, 2), state
+
+    return function
+
+
+MASKED = {
+    "no mask": lambda s, k, v, a, keep: a * s + k * v,
+    "no mask, coupled": lambda s, k, v, a, keep: s + k * (v - k.mT @ s),
+    "masked write": lambda s, k, v, a, keep: 0.9 * s + torch.where(keep, k * v, 0),
+    "reset": lambda s, k, v, a, keep: torch.where(keep, a * s, 0) + k * v,
+    "reset, coupled": lambda s, k, v, a, keep: torch.where(keep, s - k * (k.mT @ s), 0) + k * v,
+}
+
+
+@pytest.mark.parametrize("name", slow_except(MASKED, "reset"))
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_nan_reaches_no_earlier_step_and_no_step_after_a_reset(name, device):
+    function = masked_loop(MASKED[name])
+    q, k, v, gates = draw_inputs(lambda q, unit_k, v, gates: None, 27, device=device, heads=1, value=20)
+    keep = torch.ones(1, 1, 27, dtype=torch.bool, device=device)
+    v[:, :, 5, 17:], keep[:, :, [5, 9]] = math.nan, False
+    assert_loop_matches(function, [q, k, v, gates, keep], lambda space: [moved(space, name)])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("case", ["huge keys", "huge gates on an empty state"])
+def test_terms_that_overflow_only_in_a_chunk(case, device):
+    _, k, v, log_gates = inputs = LOOPS["gated_linear"].inputs(35, torch.float32, device, heads=1)
+    if case == "huge keys":
+        k *= 1e25
+        v *= 1e-25
+        log_gates -= 2.3
+    else:
+        v[:, :, :12], log_gates[:, :, :10] = 0, 14.0
+    assert_loop_matches(LOOPS["gated_linear"].function, inputs, lambda space: [moved(space, case)])
+
+
+def partly_rotated(x):
+    a, b, rest = x.split([3, 3, x.shape[-1] - 6], -1)
+    return torch.cat([0.6 * a - 0.8 * b, 0.8 * a + 0.6 * b, rest / 2], -1)
+
+
+def rotated_keys(q, unit_k, v, beta, memory):
+    q, k, state, outputs = partly_rotated(q), partly_rotated(unit_k), memory, []
+    for t in range(q.shape[2]):
+        k_t = k[:, :, t, :, None]
+        state = state + beta[:, :, t, None, None] * k_t * (v[:, :, t, None] - k_t.mT @ state)
+        outputs.append(q[:, :, t, None] @ state)
+    return torch.cat(outputs, 2)
+
+
+def difference_of_two_states(q, k, v, gate, gates, memory):
+    slow, fast, outputs = memory, torch.zeros_like(memory), []
+    for t in range(q.shape[2]):
+        update = k[:, :, t, :, None] * v[:, :, t, None]
+        slow, fast = gate[:, :, t, None, None] * slow + update, gates[:, :, t, :, None] * fast + update
+        outputs.append(q[:, :, t, None] @ (slow - 0.5 * fast + update))
+    return torch.cat(outputs, 2)
+
+
+def trapezoid_rule(q, k, v, gate, beta, memory):
+    state, previous, outputs = memory, torch.zeros_like(memory), []
+    for t in range(q.shape[2]):
+        update, weight = k[:, :, t, :, None] * v[:, :, t, None], beta[:, :, t, None, None]
+        state, previous = gate[:, :, t, None, None] * (state + (1 - weight) * previous) + weight * update, update
+        outputs.append(q[:, :, t, None] @ state)
+    return torch.cat(outputs, 2), previous
+
+
+def shifted_keys(q, k, v, bonus, memory):
+    state, last, before_last, outputs = memory, bonus[None] * 1, bonus[None] * 2, []
+    for t in range(q.shape[2]):
+        state = 0.9 * state + (k[:, :, t] + last - before_last)[..., None] * v[:, :, t, None]
+        before_last, last = last, k[:, :, t].tanh()
+        outputs.append(q[:, :, t, None] @ state)
+    return torch.cat(outputs, 2), last, before_last
+
+
+def tiled_groups(unit_k3, k, v, memory):
+    q, state, outputs = unit_k3.transpose(2, 3).flatten(1, 2), memory, []
+    for t in range(k.shape[2]):
+        state = 0.9 * state + k[:, :, t, :, None] * v[:, :, t, None]
+        outputs.append(q[:, :, t, None] @ state.repeat(1, 3, 1, 1))
+    return torch.cat(outputs, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "function", [rotated_keys, difference_of_two_states, trapezoid_rule, shifted_keys, tiled_groups]
+)
+def test_indirect_spellings_read_each_state_once(function, device):
+    inputs = draw_inputs(function, 20, device=device)
+    states = Chunked(space_of(function, inputs).form, Arithmetic(False, False, False)).form.states
+    assert {len(state.reads) for state in states} == {1}
+    assert_loop_matches(function, inputs, lambda space: [moved(space, function.__name__)])

@@ -125,7 +125,7 @@ def _composable(form: Recurrence, carries: tuple[Carry, ...]) -> Composable:
             raise Unsupported(_NOT_AFFINE)
         return carries.index(carry)
 
-    linear = _linear(varies, number, len(carries))
+    linear = linear_in_carries(varies, number, len(carries))
     if len(carries) == 1 and varies(updates[0]) and (extreme := _extreme(updates[0])):
         plus, sides = extreme
         passed, offset = sides if varies(sides[0]) else sides[::-1]
@@ -154,7 +154,7 @@ def _extreme(update: Expr) -> tuple[str, tuple[Expr, ...]] | None:
     return None
 
 
-def _linear(
+def linear_in_carries(
     varies: Callable[[Expr], bool], number: Callable[[Load], int], count: int
 ) -> Callable[[Expr], tuple[Expr, ...]]:
     """A function that gives the factor of each carry in an expression, and then the rest."""

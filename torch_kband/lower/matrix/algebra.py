@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, reduce
 
-from torch_kband.formula import build, rewrite
+from torch_kband.formula import build, integers, rewrite
 from torch_kband.formula.build import ONE, ZERO
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.nodes import Expr, Index, Load, Op, Reduce
@@ -64,9 +64,11 @@ class Algebra:
             case Op("where" | "join", (condition, then, otherwise)):
                 if not self._reads_state(condition) and self._value not in condition.free:
                     return self._chosen(condition, self.matrix(then), self.matrix(otherwise))
+            case Reduce() if term := along_keys(expr, self._key, self._state):
+                return self._outer([(ONE, self.summed(self.matrix(term)))])
             case Reduce() if total := unrolled(expr, self._key):
                 return self.matrix(total)
-            case Reduce("sum", index) if index.extent == self._key.extent:
+            case Reduce("sum", index) if index.extent == self._key.extent and self._key in expr.free:
                 return self._product(expr)
         raise Unsupported(_NOT_AFFINE)
 
@@ -107,11 +109,8 @@ class Algebra:
         return self._outer(writes, build.where(condition, then.diagonal, otherwise.diagonal))
 
     def _product(self, fold: Reduce) -> Matrix:
-        """A read of the state, or a whole transition matrix times the state."""
-        key = self._key
-        if key not in fold.free:
-            return self._outer([(ONE, self.summed(self.matrix(rewrite.opened(fold, key)[1])))])
-        inner, body = rewrite.opened(fold)
+        """A whole transition matrix times the state."""
+        key, (inner, body) = self._key, rewrite.opened(fold)
         rest, transition = split(body, key)
         if self._reads_state(transition) or self._value in transition.free:
             raise Unsupported(_NOT_AFFINE)
@@ -121,6 +120,22 @@ class Algebra:
             for left, right in sides.pairs
         )
         return self._sum([self._scaled(operand, sides.diagonal), self._outer(reads)])
+
+
+def along_keys(fold: Reduce, key: Index, state: Load) -> Expr | None:
+    """The term of a sum as one over all keys. A sum covers only a stretch of them where tensors were concatenated."""
+    if fold.op != "sum" or key in fold.free or fold.index.extent > key.extent:
+        return None
+    if fold.index.extent == key.extent:
+        return rewrite.opened(fold, key)[1]
+    (index, body), dim = rewrite.opened(fold), state.indices.index(key)
+    for load in (load for load in body.loads() if load.tensor == state.tensor):
+        coefficients, first = integers.linear_parts(load.indices[dim])
+        if coefficients == {index: 1} and 0 <= first <= key.extent - index.extent:
+            position = integers.shifted(key, -first)
+            inside = build.all_of(integers.within(position, index.extent))
+            return build.where(inside, rewrite.substitute(body, {index: position}), ZERO)
+    return None
 
 
 _SIGNS = {"add": ONE, "sub": build.scale(-1, ONE)}

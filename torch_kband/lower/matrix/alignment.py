@@ -67,6 +67,8 @@ def _solved(position: Expr, own: Index) -> dict[Index, Expr] | None:
     match position:
         case Op("floordiv", (Index(name, extent) as index, Const(group))) if extent == own.extent * group:
             return {index: integers.affine([(own, group), (Index(f"{name}g", group), 1)])}
+        case Op("mod", (Index(name, extent) as index, Const(size))) if size == own.extent and extent % size == 0:
+            return {index: integers.affine([(integers.index_over(f"{name}g", extent // size), size), (own, 1)])}
     coefficients, offset = integers.linear_parts(position)
     values, span, rest = dict[Index, Expr](), 1, integers.shifted(own, 0)
     for part, factor in sorted(coefficients.items(), key=lambda term: term[1]):

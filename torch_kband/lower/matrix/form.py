@@ -1,6 +1,7 @@
 """A recurrence as states that decay, are written along keys, and are read along keys."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import permutations
 from math import prod
@@ -8,11 +9,12 @@ from math import prod
 from torch_kband.formula import build, rewrite
 from torch_kband.formula.build import ONE, ZERO
 from torch_kband.formula.errors import Unsupported
-from torch_kband.formula.nodes import Expr, Fold, Index, Load, Named, Output, Reduce
+from torch_kband.formula.nodes import Expr, Fold, Index, Load, Named, Op, Output, Reduce
 from torch_kband.formula.recurrence import Carry, Recurrence
-from torch_kband.lower.matrix.algebra import Algebra, Vector
+from torch_kband.lower.matrix.algebra import Algebra, Vector, along_keys
 from torch_kband.lower.matrix.alignment import aligned, own_indices
 from torch_kband.lower.matrix.separation import MAX_RANK, split
+from torch_kband.lower.scanned_algebra import linear_in_carries
 
 MAX_KEYS = 256
 _MAX_REPEATS = 16  # of a state, for readers that share it
@@ -163,24 +165,45 @@ class _Recogniser:
             return self.row_values.setdefault(node, _named("row", len(self.row_values), node))
         if isinstance(node, Load) or (isinstance(node, Fold) and not isinstance(node, Reduce)):
             raise Unsupported("it stores more than reads of the state at each step")
+        if term := self._along_keys(node):
+            with suppress(Unsupported):  # the two axes may be equally long
+                return self._read(term, visit)
         if not isinstance(node, Reduce):
             return None
-        if self.key not in node.free and node.op == "sum" and node.index.extent == self.key.extent:
-            try:
-                return self._read(rewrite.opened(node, self.key)[1], visit)
-            except Unsupported:
-                pass  # the two axes may be equally long
         if self.value is None or self.value in node.free or node.index.extent != self.value.extent:
             raise Unsupported("a result is not affine in the state")
         body = visit(rewrite.opened(node, self.value)[1])
         self.across.append((_named("across", len(self.across), node), node.op, body))
         return self.across[-1][0]
 
-    def _read(self, body: Expr, visit: rewrite.Visit) -> Expr:
+    def _along_keys(self, node: Expr, in_pieces: bool = False) -> Expr | None:
+        """The term of a sum over keys. The pieces that a concatenation cut it into are one read again."""
         form = self.recurrence
-        loads = [(load, carry) for load in body.loads() if (carry := form.carry_of(load))]
-        carry = loads[0][1]
-        written = all(load.tensor == carry.after for load, _ in loads)
+        match node:
+            case Reduce() if not in_pieces or node.index.extent < self.key.extent:
+                for load, carry in self._state_loads(node)[:1]:
+                    return along_keys(node, self.key, Load(load.tensor, carry.before.indices, load.precision))
+            case Op("add", sides):
+                if (left := self._along_keys(sides[0], True)) and (right := self._along_keys(sides[1], True)):
+                    return build.add(left, right)
+            case Op("mul", sides) if in_pieces:
+                rest, factor = sides if form.reads_state(sides[0]) else sides[::-1]
+                if not form.reads_state(factor) and factor.free.isdisjoint({self.key, self.value}):
+                    return (term := self._along_keys(rest, True)) and build.mul(factor, term)
+        return None
+
+    def _state_loads(self, expr: Expr) -> list[tuple[Load, Carry]]:
+        return [(load, carry) for load in expr.loads() if (carry := self.recurrence.carry_of(load))]
+
+    def _read(self, body: Expr, visit: rewrite.Visit) -> Expr:
+        form, loads = self.recurrence, dict(self._state_loads(body))
+        carry, *others = dict.fromkeys(loads.values())
+        if others:
+            *factors, rest = linear_in_carries(form.reads_state, list(loads).index, len(loads))(body)
+            terms = (build.mul(factor, load) for factor, load in zip(factors, loads) if factor is not ZERO)
+            reads = [self._read(term, visit) for term in terms]
+            return rewrite.total([*reads, visit(rewrite.reduce("sum", self.key, rest))])
+        written = all(load.tensor == carry.after for load in loads)
         state = Load(carry.after, carry.before.indices, carry.before.precision) if written else carry.before
         algebra = self._algebra(state)
         vector: Vector = algebra.summed(algebra.matrix(body if written else form.inlined(body)))

@@ -1,11 +1,11 @@
 """Small carried values that steer a matrix state and do not read it, such as a running maximum, run first."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from torch_kband.formula import rewrite
+from torch_kband.formula import build, integers, rewrite
 from torch_kband.formula.nodes import Const, Expr, Index, Load, Output, Tensor
 from torch_kband.formula.recurrence import Carry, Recurrence
 from torch_kband.lower.matrix.alignment import own_indices
@@ -22,12 +22,39 @@ class Parts:
 
 def ways_to_part(form: Recurrence) -> Iterator[Parts]:
     """With no side at all, with what the largest carry reads, and with all that does not read it."""
+    form = _without_delays(form)
     yield Parts(form)
-    if len(form.carries) > 1:
+    if form.carries:
         main = largest_carry(form)
         apart = [carry for carry in form.carries if main not in _needed(form, carry)]
         steering = [carry for carry in apart if carry in _needed(form, main)]
-        yield from (_parted(form, side, main) for side in dict.fromkeys(map(tuple, (steering, apart))) if side)
+        for side in dict.fromkeys(map(tuple, (steering, apart))):
+            if side or not all(form.reads_state(result.value) for result in (*form.outputs, *form.finals)):
+                yield _parted(form, side, main)
+
+
+def _without_delays(form: Recurrence) -> Recurrence:
+    """A carry that only remembers inputs, as a token shift does, is those inputs a step earlier."""
+    delays = [carry for carry in form.carries if not form.reads_state(carry.update)]
+    if not delays:
+        return form
+
+    def read(expr: Expr, step: Expr) -> Expr:
+        def rule(node: Expr, visit: rewrite.Visit) -> Expr | None:
+            if not isinstance(node, Load) or (carry := form.carry_of(node)) not in delays or carry is None:
+                return None
+            time = step if node.tensor == carry.after else integers.shifted(step, -1)
+            update = rewrite.moved(carry.update, {form.time: time})
+            return visit(carry.at(build.where(integers.nonnegative(time), update, carry.initial), node))
+
+        return rewrite.transform_opened(expr, rule)
+
+    return Recurrence(
+        form.time,
+        tuple(replace(x, update=read(x.update, form.time)) for x in form.carries if x not in delays),
+        tuple(Output(x.target, read(x.value, form.time)) for x in form.outputs),
+        tuple(Output(x.target, read(x.value, Const(form.time.extent))) for x in form.finals),
+    )
 
 
 def _needed(form: Recurrence, carry: Carry) -> set[Carry]:
