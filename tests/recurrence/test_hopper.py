@@ -32,3 +32,11 @@ def test_workload_compiles(name, dim):
 def test_other_loop_compiles(name):
     inputs = LOOPS[name].inputs(TRACED_LENGTH, torch.bfloat16, "meta", key=64, value=64, width=32)
     assert launches_of(LOOPS[name].function, inputs, LOOPS[name].lowering)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("gated_delta_product_of_three", torch.bfloat16), ("delta_with_memory", torch.float16)]
+)
+def test_256_keys_fit(name, dtype):
+    inputs = LOOPS[name].inputs(TRACED_LENGTH, dtype, "meta", key=256, value=256)
+    assert launches_of(LOOPS[name].function, inputs, "chunked")

@@ -49,8 +49,11 @@ class Chunked:
         self.form, self._parts = _recognised(form)
         self._arithmetic = arithmetic
         self._values = tile_size(self.form.value.extent) if self.form.value else 16
-        if self.form.across and self._values > _MAX_VALUES:
-            raise Unsupported(f"a reduction along more than {_MAX_VALUES} value channels")
+        self._keys = tile_size(self.form.key.extent)
+        self._itemsize = 2 if self._operands(arithmetic).dtype == "bfloat16" else 6  # float32 may be held in two parts
+        is_too_large = self._values > _MAX_VALUES or self._itemsize * self._keys * self._values > _SHARED_BYTES
+        if self.form.across and is_too_large:
+            raise Unsupported("a reduction along the value channels needs more of the state than fits on chip")
         self._side = self._parts.side and Stepped(self._parts.side, arithmetic)
 
     def _operands(self, arithmetic: Arithmetic) -> Operands:
@@ -87,25 +90,26 @@ class Chunked:
         coupled = max(sum(bool(write.read) for write in state.writes) for state in form.states)
         if coupled > 1:  # the work of the inverse grows with the cube of their number
             start = replace(start, rows=min(start.rows, 32 if coupled == 2 else 16))
-        while self._bytes(start) > _SHARED_BYTES and start.rows > 16:
+        while self._bytes(start) > _SHARED_BYTES and (start.rows > 16 or start.stages > 2):
             start = (
                 replace(start, stages=start.stages - 1) if start.stages > 2 else replace(start, rows=start.rows // 2)
             )
         programs = prod(index.extent for index in form.batch) * cdiv(form.value.extent if form.value else 1, values)
         most = min(_PROGRAMS // programs, form.time.extent // (start.rows * _LEAST_CHUNKS))
+        if coupled and 2 * self._itemsize * self._keys**2 > _SHARED_BYTES:  # what a segment does is a square of keys
+            most = 1
         # A split does the state's work twice, so a half-empty GPU is not worth one.
         return replace(start, segments=max(n for n in choices["segments"] if n == 1 or 2 < n <= most))
 
     def _bytes(self, schedule: Schedule) -> int:
         """Of shared memory, roughly."""
-        keys, width = tile_size(self.form.key.extent), 0
+        keys, width = self._keys, 0
         for state in self.form.states:
             reads, writes = len(state.reads), len(state.writes)
             coupled, sources = (sum(bool(getattr(x, part)) for x in state.writes) for part in ("read", "value"))
             width += keys * (reads + writes + coupled) + schedule.values * sources
             width += schedule.rows * (reads * writes + coupled * sources)
-        itemsize = 2 if self._operands(self._arithmetic).dtype == "bfloat16" else 6
-        return itemsize * (schedule.stages * schedule.rows * width + 2 * keys * schedule.values)
+        return self._itemsize * (schedule.stages * schedule.rows * width + 2 * keys * schedule.values)
 
     def write(self, draft: KernelDraft, schedule: Schedule) -> None:
         form = self.form
