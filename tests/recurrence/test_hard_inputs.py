@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from benchmarks.reference import in_float64
 from tests.checks import assert_matches, followed_by_nan
 from tests.loop_checks import LOOPS, assert_loop_matches, chunked_if_any, first_guesses, loop_results, stretched_space
+from torch_kband.formula.errors import Unsupported
 from torch_kband.kernel.runner import Runner
 
 pytestmark = pytest.mark.slow
@@ -146,6 +147,19 @@ def test_sixteen_steps_against_eight_and_eight(name, device):
     for schedule, (first, middle) in loop_results(function, [*early, state]).items():
         second, last = loop_results(function, [*late, middle])[schedule]
         assert_matches([torch.cat([first, second], axis), last], in_float64(function, [*sequences, state]))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16])
+def test_a_counter_that_may_wrap_is_refused(dtype):
+    def timer(x):
+        count, outputs = torch.zeros_like(x[0], dtype=dtype), []
+        for x_t in x:
+            count = count + 1
+            outputs.append(count * x_t)
+        return torch.stack(outputs)
+
+    with pytest.raises(Unsupported, match="may overflow"):
+        loop_results(timer, [torch.randn(12, 3)])
 
 
 @pytest.mark.gpu

@@ -49,7 +49,7 @@ class Lifter:
             spec = self.region.specs[ref.number]
             _check_tensor(spec)
             value = self.given[ref](indices) if ref in self.given else self.derived(ref, indices)
-            self.done[ref, indices] = _checked(value, spec.dtype)
+            self.done[ref, indices] = checked(value, spec.dtype)
         return self.done[ref, indices]
 
     def derived(self, ref: Ref, indices: Indices) -> Expr:
@@ -71,7 +71,7 @@ def _check_tensor(spec: TensorSpec) -> None:
         raise Unsupported(f"kernels do not compute in {spec.dtype}")
 
 
-def _checked(value: Expr, dtype: torch.dtype) -> Expr:
+def checked(value: Expr, dtype: torch.dtype) -> Expr:
     if value.depth > MAX_NESTING:
         raise Unsupported(f"reductions nest more than {MAX_NESTING} deep")
     if value.kind == "int" and dtype.itemsize < 4:  # a formula's integers do not wrap

@@ -9,7 +9,7 @@ from torch_kband.formula.nodes import Expr, Index, Load, Output, Tensor
 from torch_kband.formula.outputs import substituted, unmerged
 from torch_kband.formula.recurrence import Carry, Recurrence
 from torch_kband.lift.call import Indices
-from torch_kband.lift.lifter import Lifter, whole
+from torch_kband.lift.lifter import Lifter, checked, whole
 from torch_kband.region.graph import Loop, Ref, Region
 
 Element = Callable[[Indices], Expr]
@@ -68,7 +68,7 @@ class _LoopLifter:
         before, ref = whole(self.before[number], f"s{number}"), self.loop.body.outputs[number]
         update = self.body.derived if self.owners.get(ref) == number else self.body.element
         initial = self.outer.element(self.loop.carries[number], before.indices)
-        return Carry(before, self.after[number], initial, update(ref, before.indices))
+        return Carry(before, self.after[number], initial, checked(update(ref, before.indices), before.precision))
 
     def _at_its_step(self, output: Output) -> Output:
         loads = output.value.loads()
