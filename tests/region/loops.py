@@ -1,5 +1,6 @@
 """Spellings of loops over x and a, both [batch, time, channels], and w, [channels]."""
 
+import math
 import random
 
 import torch
@@ -68,7 +69,9 @@ simple("scaled_by_time", lambda h, t, x, a, w: torch.add(h, x[:, t], alpha=0.1 *
 simple("masked_by_time", lambda h, t, x, a, w: torch.where(torch.arange(5) * 4 > t, h + x[:, t], h))
 simple("filled_by_time", lambda h, t, x, a, w: h * a[:, t] + torch.full_like(h, t / 7) + w.abs() ** (t / 9))
 simple("special_first", lambda h, t, x, a, w: h * a[:, t] + x[:, t] if t else x[:, 0].exp(), lengths=(1,), joins=True)
-simple("squares", lambda h, t, x, a, w: h * a[:, t] + x[:, t] * (t * t + 0.5) ** 0.5, lengths=(), joins=True)
+simple("squares", lambda h, t, x, a, w: h * a[:, t] + x[:, t] * (t * t + 0.5) ** 0.5)
+simple("forced", lambda h, t, x, a, w: h * (0.0 if t % 7 == 6 else 1.0) + x[:, t] * math.cos(t) * (t % 3 > 0))
+simple("whole_numbers", lambda h, t, x, a, w: (h * (t * t % 5) + (9 * x[:, t]).int()) % 101, lambda x, w: x[:, 0].int())
 
 
 @spelling(0)
@@ -288,6 +291,29 @@ def same_calls_around(x, a, w):
     for t in times(x):
         h = h * a[:, t] + x[:, t]
     return h
+
+
+@spelling(0, joins=True)
+def joined_into_a_buffer(x, a, w):
+    h, ys = x[:, 0], []
+    for t in times(x):
+        ys.append(h := affine(h, t, x, a, w))
+    return torch.stack(ys, -2, out=torch.empty_like(x)), torch.cat(ys, -1, out=x.new_empty(3, x[0].numel()))
+
+
+@spelling(joins=True)
+def rows_as_bits(x, a, w):
+    return torch.stack([x[:, t].view(torch.int32) for t in times(x)]).float()
+
+
+@spelling(0)
+@torch.inference_mode()
+def copies_in_inference_mode(x, a, w):
+    h, ys = x[:, 0] * 1, []
+    for t in times(x):
+        ys.append(h.T.contiguous())
+        h.mul_(a[:, t]).add_(x[:, t])
+    return torch.stack(ys)
 
 
 def random_loop(seed):

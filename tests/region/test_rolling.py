@@ -121,7 +121,7 @@ def test_a_reset_every_64_steps_gives_a_loop_for_each_stretch(reset):
     ("step", "reason"),
     [
         (lambda h, t, x: h * 0.5 + x[:, t * t % 53], "differs at step 2: it reads another"),
-        (lambda h, t, x: h * (t * t + 1.0) ** -0.5 + x[:, t], "aten.mul takes the number"),
+        (lambda h, t, x: torch.rsub(h, x[:, t], alpha=1 / (t + 1)), "aten.rsub takes the number"),
         (lambda h, t, x: h + x[:, : t + 1].sum(1), "differs at step 2: aten.sum has other shapes"),
     ],
 )
@@ -164,6 +164,7 @@ OUTSIDE = torch.ones(5)
         (lambda x, a, w: x * OUTSIDE, "none of its inputs"),
         (lambda x, a, w: torch.ops.prims.sin(x), "outside ATen"),
         (lambda x, a, w: x.clone().as_strided((2,), (1,)), "how a tensor is stored"),
+        (lambda x, a, w: torch.empty_strided((3, 5), (0, 1))[0].copy_(w), "overlap"),
         (lambda x, a, w: setattr(x * 2, "data", a), "assigns"),
         (lambda x, a, w: x[:, 9], "IndexError"),
     ],
@@ -214,7 +215,8 @@ def test_the_function_sees_a_gpu_that_need_not_exist():
         h = torch.zeros(3, 5, device=x.device) + torch.tensor(2.0, device=x.device)
         return scan(lambda h, t: affine(h, t, x, a, w), h, times(x))
 
-    assert lengths(rolled(fn, *described(inputs(9), "cuda"))) == [9]
+    for function in (fn, SPELLINGS["forced"][0]):
+        assert lengths(rolled(function, *described(inputs(9), "cuda"))) == [9]
 
 
 @pytest.mark.slow

@@ -41,6 +41,8 @@ def call_arguments(
 
 
 def step_operator(step: Step) -> Any:
+    if step.name == "tensor":  # a table of numbers. ATen's own call writes to memory that a fake tensor does not have
+        return torch.tensor
     # A view that was free for the traced strides may need a copy for others.
     reshapes = step.name in ("view", "_unsafe_view") and step.overload == "default"
     return torch.ops.aten.reshape.default if reshapes else step.operator

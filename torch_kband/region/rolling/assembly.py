@@ -11,10 +11,10 @@ from torch_kband.region.rolling.body import Body
 from torch_kband.region.rolling.first_steps import initial_value, whole_column
 from torch_kband.region.rolling.ghosts import Layout, Layouts
 from torch_kband.region.rolling.memory import Place
-from torch_kband.region.rolling.numbers import series, with_tensors
+from torch_kband.region.rolling.numbers import as_tensor, with_tensors
 from torch_kband.region.rolling.recorder import Recorder
 from torch_kband.region.rolling.results import Result, Results
-from torch_kband.region.rolling.values import Value
+from torch_kband.region.rolling.values import Value, may_overlap
 from torch_kband.region.run import call_arguments, step_operator
 from torch_kband.region.trace import Untraceable
 
@@ -38,6 +38,12 @@ def _in_order(roots: Iterable[Value], needs: Callable[[Value], Sequence[Value]],
                 raise TooLong(f"more than {MAX_STEPS:,} of its ATen calls are in no regular loop")
             pending += [(value, True), *((x, False) for x in reversed(needs(value)))]
     return order
+
+
+def _in_place_of(old: Value, new: Value) -> Value:
+    if (new.shape, new.dtype) != (old.shape, old.dtype):
+        raise Untraceable(f"aten.{old.kind.name} gives another shape or dtype on a loop's rows")
+    return new
 
 
 class _Writer:
@@ -99,11 +105,8 @@ class _Writer:
         if strides == TensorSpec.contiguous(shape, dtype).strides:
             return self.call("clone", self=ref, memory_format=TorchName("contiguous_format"))
         stored = tuple(size if stride else min(size, 1) for size, stride in zip(shape, strides))
-        span = 1
-        for stride, size in sorted(x for x in zip(strides, stored) if x[1] > 1):
-            if stride < span:
-                raise Untraceable("it returns a view whose elements overlap")
-            span += stride * (size - 1)
+        if may_overlap(stored, strides):
+            raise Untraceable("it returns a view whose elements overlap")
         for dim in (dim for dim, size in enumerate(shape) if size != stored[dim]):
             ref = self.call("slice", "Tensor", self=ref, dim=dim, start=0, end=1, step=1)
         empty = self.call("empty_strided", size=stored, stride=strides, dtype=dtype, device=Here())
@@ -165,7 +168,7 @@ class Assembly:
             demand.inputs |= {x: self._outside(body, x) for x in live if x.kind.name == "leaf"}
             return list(demand.inputs.values())
         if value not in self._replaced:
-            self._replaced[value] = self.results.replacement(value)
+            self._replaced[value] = _in_place_of(value, self.results.replacement(value))
         return value.operands if self._replaced[value] is value else [self._replaced[value]]
 
     def _outside(self, body: Body, leaf: Value) -> Value:
@@ -175,9 +178,7 @@ class Assembly:
             return initial_value(body, leaf)
         if leaf in body.sequences:
             return self.results.stacked(whole_column(body, leaf))
-        formula = series(whole_column(body, leaf), leaf.dtype)
-        assert formula
-        return formula.tensor(self.tape, body.steps, leaf.dtype)
+        return as_tensor(self.tape, whole_column(body, leaf), leaf.dtype)
 
     def _write_loop(self, writer: _Writer, body: Body) -> None:
         demand = self._demands[body]

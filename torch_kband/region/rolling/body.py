@@ -4,7 +4,7 @@ from itertools import count, repeat
 from typing import Any
 
 from torch_kband.region.rolling.columns import PICKS, Column, agreeing, alike, even_part, even_rows, operands
-from torch_kband.region.rolling.numbers import number_dtype, series
+from torch_kband.region.rolling.numbers import number_dtype
 from torch_kband.region.rolling.values import Tape, Value, leaf
 
 MAX_DELAY = 16  # steps for which a value may be carried
@@ -82,9 +82,8 @@ class Body:
         by_slot = list(zip(*[x.numbers for x in column]))
         varying = [slot for slot, taken in enumerate(by_slot) if taken.count(taken[0]) < len(taken)]
         for slot in varying:
-            dtype = number_dtype(first, varying)
-            if dtype is None or series(by_slot[slot], dtype) is None:
-                step = self._fitting(by_slot[slot], dtype)
+            if (dtype := number_dtype(first, varying)) is None:
+                step = agreeing([(x,) for x in by_slot[slot]], repeat(by_slot[slot][:1]))  # in a tuple, NaN is NaN
                 raise Irregular(step, f"aten.{first.kind.name} takes the number {by_slot[slot][step]!r}")
             numbers[slot] = leaf((), dtype)
             self.numbers[numbers[slot]] = by_slot[slot]
@@ -92,13 +91,6 @@ class Body:
         if not varying and self.invariant.issuperset(inputs):
             self.invariant.add(value)
         return value
-
-    def _fitting(self, numbers: tuple[Any, ...], dtype: Any) -> int:
-        """The length of a start that is constant or has a formula."""
-        low, high = agreeing([(x,) for x in numbers], repeat(numbers[:1])), len(numbers)  # in a tuple, NaN is NaN
-        while dtype and high - low > 1 and (middle := (low + high) // 2) > 3:
-            low, high = (middle, high) if series(numbers[:middle], dtype) else (low, middle)
-        return low
 
     def _value(self, column: Column, delay: int = 0) -> Value:
         if (value := self._known.get(column)) is None:

@@ -64,7 +64,7 @@ def as_view(tape: Tape, column: Column) -> Value | None:
     """Evenly spaced values, stacked along a new first dimension. None unless they are parts of one tensor."""
     first, length = column[0], len(column)
     name, named = first.kind.name, first.arguments()
-    if name not in _MOVES:
+    if name not in _MOVES or first.kind.operator is aten.view.dtype:
         return None
     if first.numbers != column[1].numbers:
         return _parts(tape, first, length, column[1].numbers[0] - first.numbers[0])

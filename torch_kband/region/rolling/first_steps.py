@@ -11,7 +11,6 @@ import torch
 
 from torch_kband.region.rolling.body import Body
 from torch_kband.region.rolling.columns import PICKS, Column, even_part, even_rows
-from torch_kband.region.rolling.numbers import series
 from torch_kband.region.rolling.values import NUMBERS, Tape, Value
 
 _MOST_STEPS = 8
@@ -31,8 +30,6 @@ def extend(body: Body, is_free: Callable[[int], bool]) -> None:
         if not match.calls or any(leaves.get(x) is None for x in (*body.initial, *body.sequences, *body.numbers)):
             return
         if not all(_stays_even(whole_column(body, x), leaves[x]) for x in body.sequences):
-            return
-        if not all(series((leaves[x], *whole_column(body, x)), x.dtype) for x in body.numbers):
             return
         body.earlier.append(leaves)
 

@@ -94,6 +94,9 @@ class Intercept(TorchDispatchMode):
         return False  # Dynamo is off inside a backend, and turning it off for each call costs more than the call
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.is_inference_mode_enabled():  # where `to` and `reshape` arrive whole, and may be a view or a copy
+            with torch.inference_mode(False), torch.no_grad(), self:
+                return func(*args, **kwargs)
         return self.handle(func, args, kwargs)
 
 

@@ -1,7 +1,10 @@
 """Views and in-place writes as pure values. Rows written into a buffer stay apart until something reads across them."""
 
+from functools import reduce
 from itertools import groupby
 from typing import Any, NamedTuple
+
+import torch
 
 from torch_kband.region.rolling.ghosts import Layout
 from torch_kband.region.rolling.values import Tape, Value, aten, with_size
@@ -61,6 +64,15 @@ def read(tape: Tape, place: Place) -> Value:
         value = getattr(tape, place.how)(read(tape, parent), *place.arguments)
     place.value, place.version = value, memory.version
     return value
+
+
+def join(tape: Tape, name: str, places: list[Place], dim: int, rank: int) -> Value:
+    """A "stack" or "cat" whose result has this rank."""
+    dtype = reduce(torch.promote_types, {place.layout.dtype for place in places})
+    values = [tape.cast(read(tape, place), dtype) for place in places]
+    if name == "stack":
+        return tape.stack(values, dim % rank)
+    return tape.cat([x for x in values if len(x.shape) == rank], dim % rank)  # cat skips a tensor of shape (0,)
 
 
 def write(tape: Tape, place: Place, value: Value) -> None:

@@ -1,10 +1,8 @@
-"""Python numbers that change from step to step, as tensors made from `arange`."""
+"""Python numbers that change from step to step, as tensors that hold exactly those numbers."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from torch_kband.region.graph import Here
@@ -14,75 +12,16 @@ _SCALES = {("add", "alpha"): "other", ("sub", "alpha"): "other", ("addcmul", "va
 _SCALES |= {("addcdiv", "value"): "tensor1"}
 
 
-@dataclass(frozen=True)
-class Series:
-    """`(offset + scale * t) / (1 + bend * t)`, or `offset + scale * ratio**t`, or the reciprocal of either."""
-
-    offset: float
-    scale: float
-    ratio: float | None = None
-    inverted: bool = False
-    bend: float = 0.0
-
-    def tensor(self, tape: Tape, length: int, dtype: torch.dtype) -> Value:
-        whole = isinstance(self.scale, int)
-        shape, wide = (length,), torch.int64 if whole else torch.float64
-        start, step = (self.offset, self.scale) if whole else (0, 1)
-        bounds = {"start": start, "end": start + step * length, "step": step}
-        x = times = tape.call(aten.arange.start_step, shape, wide, **bounds, dtype=wide, device=Here())
-        if self.ratio is not None:
-            x = tape.call(aten.pow.Scalar, shape, wide, self=self.ratio, exponent=x)
-        if not whole:
-            x = tape.call(aten.mul.Tensor, shape, wide, self=x, other=self.scale)
-            x = tape.call(aten.add.Tensor, shape, wide, self=x, other=self.offset)
-        if self.bend:
-            below = tape.call(aten.mul.Tensor, shape, wide, self=times, other=self.bend)
-            below = tape.call(aten.add.Tensor, shape, wide, self=below, other=1.0)
-            x = tape.call(aten.div.Tensor, shape, wide, self=x, other=below)
-        if self.inverted:
-            x = tape.call(aten.reciprocal.default, shape, wide, self=x)
-        return tape.cast(x, dtype)
-
-
-def series(numbers: Sequence[Any], dtype: torch.dtype) -> Series | None:
-    """A formula that gives every one of the numbers, far within the rounding of `dtype`."""
-    first, step = numbers[0], numbers[1] - numbers[0]
-    if all(type(x) is int and x == first + step * t and abs(x) < 2**53 for t, x in enumerate(numbers)) and step:
-        return Series(first, step)
-    if not dtype.is_floating_point:
-        return None
-    wanted, times = np.array(numbers, dtype=np.float64), np.arange(len(numbers), dtype=np.float64)
-    tolerance = 1e-13 if dtype == torch.float64 else 1e-10
-    with np.errstate(all="ignore"):
-        for inverted, target in ((False, wanted), (True, 1 / wanted)):
-            for guess in _guesses(target) if np.isfinite([wanted, target]).all() else ():
-                term = guess.scale * (times if guess.ratio is None else guess.ratio**times)
-                got = (guess.offset + term) / (1 + guess.bend * times)
-                cancelled = 4e-16 * (abs(guess.offset) + abs(term)) / abs(1 + guess.bend * times) + 1e-300
-                close = (abs(got - target) <= tolerance * abs(target) + cancelled) & np.isfinite(got)
-                # Where the terms cancel, the rounding above would hide a tiny number, a zero or a sign.
-                if close.all() and (abs(got - target) <= 1e-8 * abs(target) + 1e-300).all():
-                    return replace(guess, inverted=inverted)
-    return None
-
-
-def _guesses(x: Any) -> Iterator[Series]:
-    last = len(x) - 1
-    for slope in (x[1] - x[0], (x[last] - x[0]) / last):
-        yield Series(float(x[0]), float(slope))
-    for zero in np.flatnonzero(x[1:] == 0)[:1] + 1:
-        slope = float(-x[0] / zero)
-        yield Series(-slope * float(zero), slope)
-    bend = ((x[1] - x[0]) - (x[last] - x[0]) / last) / (x[last] - x[1])
-    yield Series(float(x[0]), float(x[1] - x[0] + bend * x[1]), bend=float(bend))
-    for gap in sorted({min(gap, (last // 2 - 1) | 1) for gap in (1, 7, 63, 511, 4095, last)}):  # odd: keeps the sign
-        power = (x[2 * gap] - x[gap]) / (x[gap] - x[0])
-        limit = x[0] - (x[gap] - x[0]) / (power - 1)
-        for offset in (0.0, float(f"{limit:.9g}"), float(limit)):
-            power = (x[gap] - offset) / (x[0] - offset)
-            ratio = float(np.sign(power) * abs(power) ** (1 / gap))
-            if ratio:  # a ratio of 0 is a special first step
-                yield Series(offset, float(x[0] - offset), ratio)
+def as_tensor(tape: Tape, numbers: Sequence[Any], dtype: torch.dtype) -> Value:
+    """A table, unless they are evenly spaced integers, which a kernel can count itself."""
+    shape, first, step = (len(numbers),), numbers[0], numbers[1] - numbers[0]
+    if step and all(type(x) is int and x == first + step * t and abs(x) < 2**53 for t, x in enumerate(numbers)):
+        bounds = {"start": first, "end": first + step * len(numbers), "step": step}
+        x = tape.call(aten.arange.start_step, shape, torch.int64, **bounds, dtype=torch.int64, device=Here())
+    else:
+        wide = dtype if dtype.is_floating_point else torch.int64
+        x = tape.call(aten.tensor.default, shape, wide, data=tuple(numbers), dtype=wide, device=Here())
+    return tape.cast(x, dtype)
 
 
 def number_dtype(value: Value, varying: Sequence[int]) -> torch.dtype | None:

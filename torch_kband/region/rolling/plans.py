@@ -8,8 +8,8 @@ import torch
 
 from torch_kband.region.graph import Here, TorchName
 from torch_kband.region.rolling.ghosts import READS_DATA, Ghost, Layout, Layouts, ghost, rebind
-from torch_kband.region.rolling.memory import Place, read, write
-from torch_kband.region.rolling.values import NUMBERS, Hole, Tape, Value, aten, number_mark
+from torch_kband.region.rolling.memory import Place, join, read, write
+from torch_kband.region.rolling.values import NUMBERS, Hole, Tape, Value, aten, may_overlap, number_mark
 from torch_kband.region.trace import Untraceable, pure_name, pure_overload
 
 Plan = Callable[[list[Ghost], tuple[Any, ...]], Any]  # takes the call's tensors and numbers
@@ -45,6 +45,8 @@ def plan(tape: Tape, layouts: Layouts, operator: Any, given: dict[str, Any]) -> 
             derive = _view(tape, layouts, operator, given)
             return lambda tensors, _: ghost(derive(tensors[0].place))
         results = _results(layouts, operator, given)
+        if name.endswith("empty_strided") and may_overlap(results[0].shape, results[0].strides):
+            raise Untraceable("it makes a tensor whose elements overlap")
         compute = _computation(tape, operator, given, results)
         if len(results) == 1 and str(schema.returns[0].type) == "Tensor":
             return lambda tensors, numbers: ghost(Place(results[0], compute(tensors, numbers)))
@@ -142,6 +144,8 @@ def _computation(tape: Tape, operator: Any, given: dict[str, Any], results: list
         return lambda tensors, _: tape.expand(tape.cast(read(tape, tensors[-1].place), dtype), shape)
     if name in _FILLS and not any(isinstance(x, complex) for x in given.values()):
         return lambda _, numbers: tape.full(shape, numbers[0] if numbers else _FILLS[name], dtype)
+    if name in ("cat", "stack"):  # with `out=`
+        return lambda tensors, _: join(tape, name, [x.place for x in tensors], given.get("dim", 0), len(shape))
     kind = _kind(tape, operator, given, results[0])
     return lambda tensors, numbers: tape.make(kind, tuple([read(tape, x.place) for x in tensors]), numbers)
 

@@ -4,7 +4,6 @@ import math
 import os
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from functools import reduce
 from types import FrameType
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 
 from torch_kband.region.graph import TensorSpec
 from torch_kband.region.rolling.ghosts import Ghost, Intercept, Layout, Layouts, constant_values, ghost, tensor_leaves
-from torch_kband.region.rolling.memory import Place, read
+from torch_kband.region.rolling.memory import Place, join, read
 from torch_kband.region.rolling.plans import Plan, number_names, plan
 from torch_kband.region.rolling.values import NUMBERS, Tape, Value, aten, leaf, number_mark, with_size
 from torch_kband.region.trace import Untraceable
@@ -179,12 +178,8 @@ class Recorder:
         sample = self._picked.get(key) or (_plain_part(distinct, dim) if operator is aten.cat.default else None)
         if sample is None:  # thousands of fake tensors would take seconds
             sample = self._picked[key] = self.layouts.results(operator, (list(distinct) * 2, dim), {})[0][0]
-        dtype, dim = reduce(torch.promote_types, (x.dtype for x in distinct)), dim % len(sample.shape)
-        values = [self.tape.cast(read(self.tape, place), dtype) for place in places]
-        if operator is aten.stack.default:
-            value = self.tape.stack(values, dim)
-        else:  # cat skips a tensor of shape (0,)
-            value = self.tape.cat([x for x in values if len(x.shape) == len(sample.shape)], dim)
+        value = join(self.tape, operator.__name__.split(".")[0], places, dim, len(sample.shape))
+        dtype, dim = value.dtype, dim % len(sample.shape)
         if sample.strides == TensorSpec.contiguous(sample.shape, dtype).strides:
             layout = self.layouts.of(
                 value.shape, TensorSpec.contiguous(value.shape, dtype).strides, dtype, sample.device

@@ -83,6 +83,16 @@ def with_size(shape: Shape, dim: int, *sizes: int) -> Shape:
     return (*shape[:dim], *sizes, *shape[dim + 1 :])
 
 
+def may_overlap(shape: Shape, strides: Shape) -> bool:
+    """False if each element surely has a place of its own."""
+    span = 1
+    for stride, size in sorted(x for x in zip(strides, shape) if x[1] > 1):
+        if stride < span:
+            return 0 not in shape
+        span += stride * (size - 1)
+    return False
+
+
 def _newest(x: Value, dim: int, start: int, count: int) -> Value | None:
     """The part that a growing tensor has just gained, if exactly that is read."""
     if x.kind.name != "cat" or len(x.operands) != 2 or x.kind.template[1][1] != dim:
