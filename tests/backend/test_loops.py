@@ -2,7 +2,7 @@
 
 import random
 import warnings
-from math import prod
+from math import cos, prod
 
 import pytest
 import torch
@@ -133,6 +133,31 @@ def factor_changed_in_place(q, k, v):
     return out, gate
 
 
+def buffer_read_between_its_filling_and_the_loop(q, k, v):
+    out = torch.zeros_like(v)
+    out[:, :, 2] = 1
+    doubled, (state, where) = out * 2, (out + q).max(2)
+    for t in range(q.shape[2]):
+        out[:, :, t] = state = state * k[:, :, t].sigmoid() + doubled[:, :, t]
+    return out, doubled, where
+
+
+def largest_of_an_input_that_is_overwritten(q, k, v):
+    q[:, :, 2] = 9
+    state, where = q.max(2)
+    for t in range(q.shape[2]):
+        q[:, :, t] = state = state * k[:, :, t].sigmoid()
+    return where
+
+
+def result_changed_through_a_view_between_loops(q, k, v):
+    first = squash(q)
+    v.add_(1)
+    gate = first * 2
+    first[0].zero_()
+    return smooth(k, gate)
+
+
 def rows_used_elsewhere(q, k, v):
     state, rows = v[:, :, 0], []
     for t in range(q.shape[2]):
@@ -187,13 +212,48 @@ def checkpointed(q, k, v):
         for x in (
             *(buffer_of_the_caller, input_changed_after_its_use, factor_changed_in_place, rows_used_elsewhere),
             *(last_state_alone, random_calls_around, gradients_off_inside, reversed_in_time, checkpointed),
-            *(rows_made_before_and_finished_after, both_directions),
+            *(rows_made_before_and_finished_after, both_directions, result_changed_through_a_view_between_loops),
+            *(buffer_read_between_its_filling_and_the_loop, largest_of_an_input_that_is_overwritten),
         )
     ],
 )
 def test_writes_aliases_and_randomness_around_a_loop_are_eagers(function, backend):
     assert_same_effects(backend, function)
-    backend.assert_outcomes(*[REPLACED] * (1 + (function is both_directions)))
+    loops = 2 if function in (both_directions, result_changed_through_a_view_between_loops) else 1
+    backend.assert_outcomes(*[REPLACED] * loops)
+
+
+@slow
+def test_a_state_of_the_caller_keeps_its_strides(backend):
+    def function(x, state):
+        rows = []
+        for t in range(x.shape[1]):
+            rows.append(state.contiguous())  # a copy, as the state has gaps
+            state.mul_(0.5).add_(x[:, t])
+        return torch.stack(rows)
+
+    x, states = torch.randn(3, 10, 4), torch.randn(3, 2, 4)
+    copy = states.clone()
+    assert_matches([backend.compile(function)(x, states[:, 0]), states], [function(x, copy[:, 0]), copy])
+    backend.assert_outcomes(REPLACED)
+
+
+@slow
+@pytest.mark.parametrize("fallback", ["eager", "inductor"])
+def test_a_new_length_is_replaced_too_once_dynamo_makes_it_symbolic(fallback, backend, monkeypatch):
+    def function(x, gate):
+        state, rows, length = 0, [], x.shape[1]
+        for t in range(length):
+            state = gate[:, length - 1 - t] * state + x[:, t] * cos(t) / length
+            rows.append(state)
+        return torch.stack(rows, 1)
+
+    monkeypatch.setenv("KBAND_FALLBACK", fallback)
+    fast = backend.compile(function, dynamic=None)
+    for length, longer in [(10, 10), (12, 12), (12, 15)]:
+        x, gate = torch.randn(2, length, 4), torch.rand(2, longer, 4)
+        assert_matches(fast(x, gate), function(x, gate))
+    backend.assert_outcomes(REPLACED, REPLACED, "dynamic")
 
 
 @slow

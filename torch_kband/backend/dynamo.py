@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_symbols
 from torch.utils._pytree import tree_leaves
 
 from torch_kband.region.graph import TensorSpec
@@ -102,6 +102,19 @@ def concrete(value: Any) -> Any:
     return value.node.hint if isinstance(value, SYMBOLS) else value
 
 
+def must_stay_dynamic(argument: Any) -> bool:
+    """After `mark_dynamic`, a guard on its size is an error."""
+    return bool(getattr(argument, "_dynamo_dynamic_indices", None))
+
+
+def reads_a_size_from_data(node: Node) -> bool:
+    return bool(node.meta.get("unbacked_bindings"))
+
+
+def symbols_in(value: Any) -> set[Any]:
+    return {s for x in tree_leaves(value) if isinstance(x, (torch.Tensor, *SYMBOLS)) for s in free_symbols(x)}
+
+
 def spec_of(node: Node) -> TensorSpec | None:
     tensor = example(node)
     shape, strides = tuple(map(concrete, tensor.shape)), tuple(map(concrete, tensor.stride()))
@@ -113,7 +126,14 @@ def spec_of(node: Node) -> TensorSpec | None:
 
 def memory_of(node: Node) -> int:
     """Equal for tensors that share memory."""
-    return int(example(node).untyped_storage()._cdata)
+    storage = example(node).untyped_storage()
+    return int(getattr(storage, "kband_stands_for", storage)._cdata)
+
+
+def inherit_memory(new: Node, old: Node) -> None:
+    """For a node that takes another's place: the examples of later views still lie in the old one's memory."""
+    storage = example(old).untyped_storage()
+    example(new).untyped_storage().kband_stands_for = getattr(storage, "kband_stands_for", storage)
 
 
 def line_of(node: Node) -> Line | None:

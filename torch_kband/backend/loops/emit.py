@@ -45,6 +45,8 @@ class Emitter:
 
     def take_over(self) -> None:
         own = {*self.span.nodes, *self.added}
+        for old in self.span.outputs:
+            dynamo.inherit_memory(self.new[old], old)
         for old, new in self.new.items():
             old.replace_all_uses_with(new, lambda user: user not in own)
 

@@ -39,4 +39,6 @@ def _at_once(loop: Loop, program: Region, device: torch.device) -> Region | None
         traced = trace(function, specs, [device] * len(specs))
     except Untraceable:
         return None
-    return traced.region if traced.faithful and len(traced.region.steps) < 8 * len(body.steps) + 8 else None
+    # Types are promoted differently where a row without dimensions gains one.
+    is_same = traced.faithful and [x.dtype for x in traced.region.output_specs] == [x.dtype for x in body.output_specs]
+    return traced.region if is_same and len(traced.region.steps) < 8 * len(body.steps) + 8 else None

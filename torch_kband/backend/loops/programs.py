@@ -138,7 +138,7 @@ def _layouts(nodes: list[Node]) -> tuple[list[TensorSpec], list[torch.device]]:
 def _run(
     nodes: list[Node], inputs: list[Node], outputs: list[Node], changed: list[Node], blocks: Blocks, *tensors: Any
 ) -> list[torch.Tensor]:
-    values = {x: tensor.clone() if x in changed else tensor for x, tensor in zip(inputs, tensors)}
+    values = {x: _writable(tensor) if x in changed else tensor for x, tensor in zip(inputs, tensors)}
     versions = list(map(dynamo.version_of, tensors))
     opened: dynamo.Autocasts = ()
     with ExitStack() as stack:
@@ -149,4 +149,9 @@ def _run(
             values[node] = dynamo.call(node, *map_arg((node.args, node.kwargs), values.__getitem__))
     if versions != list(map(dynamo.version_of, tensors)):
         raise Untraceable(IN_PLACE)
-    return [values[x] for x in (*outputs, *changed)]
+    return [*(values[x] for x in outputs), *(values[x].clone() for x in changed)]
+
+
+def _writable(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with its strides, which decide whether `reshape` and `contiguous` give a view."""
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)

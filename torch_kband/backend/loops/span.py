@@ -21,7 +21,7 @@ _MAX_DISTANCE = 1000
 @dataclass(frozen=True)
 class Span:
     nodes: list[Node]  # in the graph's order
-    copied: frozenset[Node]  # those that stay where they are if others need them too
+    copied: frozenset[Node]  # those that also stay where they are, as others need them
     inputs: list[Node]
     outputs: list[Node]  # no two share memory
     changed: list[Node]  # the inputs that it writes to
@@ -34,9 +34,8 @@ def span_of(loop: list[Node], device: torch.device, stops: set[Node], neighbours
     written = {memory for node in loop if calls.is_plain(node) for memory in calls.written(node)}
     _draw_joins_near(loop[-1], members)
     after = list(_followers(loop[-1], members, written, device, stops, MAX_NEIGHBOURS if neighbours else -1))
-    before = _sources(members, written, (after or loop)[-1], device, stops) if neighbours else []
+    copied = frozenset(_sources(members, written, (after or loop)[-1], device, stops) if neighbours else ())
     nodes = sorted(members)
-    copied = frozenset(x for x in before if written.isdisjoint(_memories(x)))
     inputs = list(dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in members))
     inputs = [x for x in inputs if dynamo.is_tensor(x)]
     changed = [x for x in inputs if dynamo.memory_of(x) in written]
@@ -92,8 +91,8 @@ def _followers(
             yield node
 
 
-def _sources(members: set[Node], written: set[int], end: Node, device: torch.device, stops: set[Node]) -> list[Node]:
-    """Adds the earlier calls that give the same value if they run at the end."""
+def _sources(members: set[Node], written: set[int], end: Node, device: torch.device, stops: set[Node]) -> set[Node]:
+    """Adds the earlier calls that give the same value if they run at the end. Returns those that must also stay."""
 
     @cache  # all rows of an `unbind` ask
     def is_pure(call: Node) -> bool:
@@ -102,7 +101,7 @@ def _sources(members: set[Node], written: set[int], end: Node, device: torch.dev
     wanted = {x for node in members for x in node.all_input_nodes if x not in members and x.op.startswith("call")}
     changed_later: set[int] = set()  # by the nodes that stay
     read_later: set[int] = set()
-    taken, room = [], MAX_NEIGHBOURS
+    taken, copied, room = [], set[Node](), MAX_NEIGHBOURS
     distance = 0
     for node in (node for node in _backwards(end) if node not in members):
         is_row = calls.is_one_of_several(node)
@@ -111,24 +110,28 @@ def _sources(members: set[Node], written: set[int], end: Node, device: torch.dev
             break
         touches = not written.isdisjoint(_memories(node))
         fills = touches and calls.is_plain(node) and bool(calls.written(node))
+        call = node.all_input_nodes[0] if is_row else node
         if node in wanted or fills:
             wanted.discard(node)
-            call = node.all_input_nodes[0] if is_row else node
+            stays = not touches and any(user not in members or user in copied for user in node.users)
             can_wait = changed_later.isdisjoint(calls.read(node) | _memories(node))
+            # What stays must see the writes before it, so these may not move.
             is_alone = not touches or read_later.isdisjoint(_memories(node))
+            is_alone &= not stays or written.isdisjoint(calls.read(call))
             is_near = (room or is_row) and node not in stops and len(node.all_input_nodes) < MIN_STEPS
             if is_near and can_wait and is_alone and is_pure(call):
                 members.add(node)
                 taken.append(node)
+                copied.update([node] if stays else [])
                 room -= not is_row
                 wanted.update(x for x in node.all_input_nodes if x.op.startswith("call"))
                 continue
         changed_later |= calls.may_write(node)
-        read_later |= calls.read(node) | _memories(node)
+        read_later |= calls.read(call) | _memories(node)
     # Rows whose call could not join are inputs themselves.
     loose = {x for x in taken if calls.is_one_of_several(x) and x.args[0] not in members}
     members -= loose
-    return [x for x in taken if x not in loose]
+    return copied - loose
 
 
 def _backwards(node: Node) -> Iterator[Node]:
