@@ -15,6 +15,7 @@ from torch_kband.backend.ledger import Ledger
 from torch_kband.backend.loops.carve import Core, cores
 from torch_kband.backend.loops.choice import choose
 from torch_kband.backend.loops.emit import Emitter
+from torch_kband.backend.loops.lengths import fix_lengths
 from torch_kband.backend.loops.maps import without_maps
 from torch_kband.backend.loops.opened import Opened
 from torch_kband.backend.loops.parts import Flow
@@ -49,6 +50,8 @@ class LoopStage:
 
     def replace(self) -> None:
         self._sites = find_sites(self.job.module.graph)
+        if fix_lengths(self.job.module.graph, self._sites, self.job.arguments):
+            self._sites = find_sites(self.job.module.graph)
         stops = {node for site in self._sites for node in site.nodes}
         for site in self._sites:
             reports, graph = len(self.ledger.reports), site.nodes[0].graph
