@@ -82,3 +82,13 @@ def test_gradients_are_the_originals(watched):
     compiled = watched.compile(op(decayed, same_as=lambda x: decayed(x.detach())))
     torch.testing.assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (compiled, decayed)))
     assert len(watched.nodes) == 1
+
+
+@pytest.mark.parametrize(
+    "rarely", [lambda x: x.clamp(max=50), lambda x: x.masked_fill(x.abs() < 1e-4, 0)], ids=["large", "small"]
+)
+def test_a_twin_that_differs_only_on_other_sizes_is_refused(watched, rarely):
+    x = sequence()
+    watched.compile(op(lambda x: closed_form(rarely(x)), same_as=decayed))(x)
+    with pytest.raises(Kept, match=r"twin is refused.* times as"):
+        body_of(watched.nodes[0]).verify([x], {})

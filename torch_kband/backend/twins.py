@@ -11,6 +11,8 @@ from torch_kband.measure.reference import whole_reference
 from torch_kband.measure.tolerance import Fault, Unusable
 from torch_kband.region.graph import Region
 
+_SIZES = (Draw.LARGE, Draw.HUGE, Draw.SMALL)  # at which a clamp or an epsilon shows that only one of the two has
+
 
 def differs(detail: str) -> Kept:
     return Kept(Cause.FAILED_GATE, f"its same_as twin is refused, so the original runs: {detail}")
@@ -33,11 +35,13 @@ def verify_twin(
         for number, value in fixed().items():
             drawn[number] = value.detach().to(drawer.device)
         try:
-            reference = whole_reference(twin, drawn, drawer.roles, real=draw is Draw.REAL)
+            reference = whole_reference(twin, drawn, drawer.roles, real=draw is Draw.REAL, hard=draw in _SIZES)
         except Unusable:
             return False
         outputs = original(*(x.to(device) for x, device in zip(drawn, devices)))
         for number, expected in reference.items():
+            if draw in _SIZES and not outputs[number].isfinite().all():
+                continue  # a closed form may overflow where the loop does not
             try:
                 expected.check(outputs[number].to(drawer.device))
             except Fault as fault:
@@ -59,5 +63,7 @@ def verify_twin(
         if not fresh_ones_tell():
             raise differs("no fresh inputs were found on which its result is finite and not zero")
         for draw in drawer.variations():
-            if draw in (Draw.WEAK, Draw.MASKS):  # under strong decay, forgetting old steps goes unseen
+            if draw in (Draw.WEAK, Draw.STATE, Draw.MASKS):  # under strong decay, forgetting old steps goes unseen
                 tells(draw)
+        for draw in _SIZES:
+            tells(draw)
