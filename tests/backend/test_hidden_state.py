@@ -198,3 +198,33 @@ def test_what_cannot_be_hidden_is_traced_as_usual(watched, function, words):
     assert watched.nodes == [] and words in watched.reasons[0], watched.reasons
     if words != "uses random":  # Dynamo draws once more while it traces
         torch.testing.assert_close(compiled, outcome(function))
+
+
+@pytest.mark.parametrize("holder", ["self", "an attribute"])
+@torch.no_grad()
+def test_a_module_whose_guards_dynamo_would_skip(watched, monkeypatch, holder):
+    """It skips those of a module that holds only plain things, while the dicts that it knows of are untouched."""
+
+    class Plain(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rate, self.inner, self.loop = 0.5, torch.nn.Linear(4, 4), op(lambda x: decayed(x, RATE))
+
+        @op
+        def method(self, x):
+            return decayed(self.inner(x), self.rate * RATE)
+
+        def forward(self, x):
+            return self.method(x) if holder == "self" else self.loop(x)
+
+    module = Plain()
+    compiled = watched.compile(module)
+    for change in (
+        lambda: None,
+        lambda: monkeypatch.setattr(THIS, "RATE", 0.25),
+        lambda: setattr(module, "rate", 0.9),
+        lambda: module.inner.register_forward_hook(lambda module, args, y: 2 * y),
+    ):
+        change()
+        for _ in range(2):
+            watched.assert_same(compiled, module, sequence())

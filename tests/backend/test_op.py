@@ -208,3 +208,78 @@ def test_a_kernel_replaces_the_node_and_follows_its_reads(request, device, spell
     torch.testing.assert_close(compiled(x), plain(x))
     scale = 2.0
     torch.testing.assert_close(compiled(x), plain(x))
+
+
+def test_second_derivatives_and_a_write_to_the_result(watched):
+    def model(loop, x, rate):
+        return loop(x * rate, rate).mul_(2).sin()
+
+    def derivatives(function, loop):
+        torch.manual_seed(0)
+        x, rate = sequence(requires_grad=True), torch.rand(4, requires_grad=True)
+        [first] = torch.autograd.grad(function(loop, x, rate).sum(), rate, create_graph=True)
+        return first, torch.autograd.grad(first.square().sum(), (x, rate))
+
+    torch.testing.assert_close(derivatives(watched.compile(model), op(decayed)), derivatives(model, decayed))
+    assert len(watched.nodes) == 1
+
+
+def test_without_a_gpu_or_the_interpreter_inductor_sees_the_loop(interpreted, monkeypatch):
+    monkeypatch.delenv("KBAND_INTERPRET")
+    monkeypatch.delenv("KBAND_FALLBACK")
+    seen = []
+
+    def inductor(module, *_):
+        seen.append([node.target for node in module.graph.nodes if node.op.startswith("call")])
+        return module.forward
+
+    monkeypatch.setattr("torch_kband.backend.entry.compile_rest", inductor)
+    for function in (decayed, op(decayed), op(lambda x: decayed(x), same_as=lambda x: -decayed(x))):
+        torch.compile(function, backend="kband")(sequence())
+    assert seen[0] == seen[1] == seen[2]
+    torch.compile(op(lambda x: decayed(x)), backend="kband", options={"interpret": True})(sequence(requires_grad=True))
+    assert len(seen[3]) == 2  # the node and its result
+
+
+def test_the_report_says_that_a_kept_op_runs_eagerly(interpreted):
+    for x in (sequence(requires_grad=True), sequence(40, dtype=torch.float64)):
+        [region] = torch_kband.explain(op(decayed), x).regions
+        assert region.reason.count("at eager's speed") == 1
+
+
+def test_new_batch_sizes_never_exhaust_a_full_graph(watched):
+    compiled = watched.compile(op(lambda x: decayed(x)))
+    with torch._dynamo.config.patch(recompile_limit=3):
+        for batch in range(2, 7):
+            watched.assert_same(compiled, decayed, torch.randn(batch, 9, 4), nodes=int(batch < 4))
+    assert len(watched.graphs) == 3
+
+
+@torch.no_grad()
+def test_a_decoding_step_gives_the_unmarked_graph(watched):
+    for function in (decayed, op(decayed)):
+        watched.compile(function)(sequence(1), torch.rand(4))
+    plain, marked = ([x.target for x in module.graph.nodes if x.op.startswith("call")] for module in watched.graphs)
+    assert plain == marked
+
+
+@torch.no_grad()
+def test_a_decoding_step_adds_no_guard_that_runs_in_python(watched):
+    def guards_in_python(loop):
+        class Cell(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.rate, self.inner = torch.nn.Parameter(torch.rand(4)), torch.nn.Linear(4, 4)
+
+            step = loop(lambda self, x: decayed(torch.tanh(self.inner(x)), self.rate))
+
+            def forward(self, x):
+                return self.step(x)
+
+        torch._dynamo.reset()
+        cell = Cell()
+        watched.assert_same(watched.compile(cell), cell, sequence(1), nodes=0)
+        [entry] = torch._dynamo.eval_frame._debug_get_cache_entry_list(Cell.forward.__code__)
+        return str(entry.guard_manager).count("LAMBDA_GUARD")
+
+    assert guards_in_python(op) == guards_in_python(lambda function: function)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -25,10 +26,11 @@ class Body:
     # Given real arguments, raises `Kept` if `function` is a twin that differs from what the node runs.
     verify: Callable[[Sequence[Any], Mapping[str, Any]], None] | None = None
     program: Region | None = None  # `function` rolled already: its inputs are the node's arguments, in order
+    is_marked: bool = False  # the node is kband's own, and Inductor would have compiled the function
     reads: Reads | None = None  # of a custom op: what its body reads, all of which is guarded
 
 
-_marked: dict[Any, Body] = {}
+_ATTRIBUTE = "_kband_body"
 _thread = threading.local()
 
 
@@ -38,14 +40,14 @@ def body_of(node: Node) -> Body | None:
         return None
     if isinstance(node.target, torch._ops.HigherOrderOperator) and dynamo.name_of(node) in _SCANS:
         return Body(_SCANS[dynamo.name_of(node)], str(dynamo.line_of(node) or "unknown line"))
-    if isinstance(node.target, torch._ops.OpOverload) and node.target in _marked:
-        return _marked[node.target]
+    if isinstance(node.target, torch._ops.OpOverload | FunctionType) and _ATTRIBUTE in vars(node.target):
+        return vars(node.target)[_ATTRIBUTE]
     opened = open_custom_op(node)
     return Body(opened[0], str(dynamo.line_of(node) or "unknown line"), reads=opened[1]) if opened else None
 
 
-def register(operator: torch._ops.OpOverload, body: Body) -> None:
-    _marked[operator] = body
+def register(target: Callable[..., Any], body: Body) -> None:
+    vars(target)[_ATTRIBUTE] = body
 
 
 def decline(line: str, why: Kept) -> None:

@@ -24,6 +24,7 @@ from torch_kband.backend.twins import verify_twin
 from torch_kband.region.graph import Region
 from torch_kband.region.rolling import rolled
 from torch_kband.region.trace import Untraceable
+from torch_kband.settings import read_settings
 
 __all__ = ["at_marked_call", "comptime"]
 
@@ -41,6 +42,7 @@ class _Outcome:
     operator: Any = None  # None where there is no long loop
     detached: frozenset[int] = frozenset()  # the leaves of the result that must get no gradient
     is_twin: bool = False
+    lengths: tuple[int, ...] = ()  # of its loops
 
 
 class _NewTensor(Unfollowable):
@@ -79,6 +81,8 @@ def _line_of(function: Any) -> str:
 
 def _capture(frame: Frame, line: str) -> None:
     root = frame.root()
+    if not (frame.may_use_gpu() or read_settings(None, frame.options)[0].interpret):
+        return  # no kernel can come of it, so Inductor is to see it all
     outcome = next((known for known in _outcomes[line] if _serves(known, frame, root)), None)
     if outcome is None:
         outcome = _study(frame, root, line, TWIN if root[1] is not None else ORIGINAL)
@@ -93,7 +97,7 @@ def _capture(frame: Frame, line: str) -> None:
     frame.check_unchanged(values)
     operands, _ = _operands(frame, reads, values)
     if outcome.operator is not None:
-        frame.specialise(operands)
+        frame.specialise(operands, outcome.lengths)
     for anchor in filter(reads.found.__contains__, frame.anchors):
         frame.guard(anchor, Checklist(reads, anchor).holds, f"what the op at {line} reads is unchanged")
     if outcome.operator is None:
@@ -172,8 +176,8 @@ def _study(frame: Frame, root: Any, line: str, which: Path) -> _Outcome:
         outcome = replace(outcome, detached=detached)
     operator = opaque.define(partial(flat, ORIGINAL), signature, program.key)
     check = verify and (lambda args, _: verify([None if dynamo.is_fake(x) else x for x in args]))
-    bodies.register(operator, bodies.Body(partial(flat, which), line, check, program))
-    return replace(outcome, operator=operator)
+    bodies.register(operator, bodies.Body(partial(flat, which), line, check, program, is_marked=True))
+    return replace(outcome, operator=operator, lengths=tuple(loop.length for loop in program.loops))
 
 
 def _discover(frame: Frame, call: Call, which: Path) -> tuple[Region, Layout, list[Operand]]:

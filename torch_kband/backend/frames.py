@@ -1,16 +1,17 @@
 """The frame that Dynamo is tracing: its variables, its guards and its graph. That private API is used here alone."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo import variables
 from torch._dynamo.comptime import comptime
 from torch._dynamo.exc import RestartAnalysis
-from torch._dynamo.guards import install_guard
+from torch._dynamo.guards import GuardManagerType, install_guard
 from torch._dynamo.source import AttrSource, DictGetItemSource, GetItemSource, GlobalSource, TypeSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.base import VariableTracker
+from torch._guards import CompileContext
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._device import DeviceContext
 
@@ -27,7 +28,15 @@ _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 def _guard(source: Any, holds: Callable[[Any], bool], text: str, is_needed: Callable[[], bool] = lambda: True) -> None:
     def kband_reads(builder: Any, guard: Any) -> None:
         if is_needed():
-            builder.get_guard_manager(guard).add_lambda_guard(holds, [text], None)
+            # Dynamo skips a module's guards while the dicts that it knows of are untouched, unless they lie behind
+            # an accessor that it cannot see through.
+            manager = builder.get_guard_manager(guard).lambda_manager(
+                python_lambda=lambda value: value,
+                source=f"kband({guard.name})",
+                example_value=object(),  # no module, or its guards would be skipped in turn
+                guard_manager_enum=GuardManagerType.GUARD_MANAGER,
+            )
+            manager.add_lambda_guard(holds, [text], None)
 
     install_guard(source.make_guard(kband_reads))
 
@@ -68,12 +77,28 @@ class Frame:
         self.argument_tensors: list[Path] = []
         self.anchors: dict[Path, Any] = {}  # the sources of the objects in the root
 
+    def _backends(self) -> Iterator[Any]:
+        """From Dynamo's outermost wrapper to the function itself."""
+        backend = self._output.compiler_fn
+        while backend:
+            yield backend
+            backend = getattr(backend, "_torchdynamo_orig_backend", None) or getattr(backend, "compiler_fn", None)
+
     @property
     def is_for_kband(self) -> bool:
-        backend = self._output.compiler_fn
-        while inner := getattr(backend, "_torchdynamo_orig_backend", None) or getattr(backend, "compiler_fn", None):
-            backend = inner
+        *_, backend = None, *self._backends()
         return getattr(backend, "__module__", None) == _BACKENDS and not self._output.export
+
+    @property
+    def options(self) -> Mapping[str, Any] | None:
+        """As given to `torch.compile`."""
+        return next(filter(None, (getattr(x, "kwargs", {}).get("options") for x in self._backends())), None)
+
+    @property
+    def is_last_chance(self) -> bool:
+        """Whether one more compile of this frame would be an error."""
+        number = getattr(CompileContext.current_compile_id(), "frame_compile_id", None) or 0
+        return bool(self._output.root_tx.one_graph) and number + 1 >= torch._dynamo.config.recompile_limit
 
     def function(self) -> Any:
         """The marked function, if it can be had."""
@@ -89,6 +114,11 @@ class Frame:
             raise Unfollowable("global module hooks are set")
         names = ("callee", "twin", "args", "kwargs")
         return tuple(self._unpack(self._tx.symbolic_locals[name], ((n,),)) for n, name in enumerate(names))
+
+    def may_use_gpu(self) -> bool:
+        """After `root`. A function without tensor arguments may find its own anywhere."""
+        on_gpu = [Operand(self._tensors[path]).example.is_cuda for path in self.argument_tensors]
+        return any(on_gpu) if on_gpu else torch.cuda.is_available()
 
     def default_device(self) -> torch.device | None:
         modes = [mode.value for mode in self._tx.symbolic_torch_function_state.mode_stack]
@@ -143,12 +173,21 @@ class Frame:
             source = self.anchors[anchor]
             for end in range(len(anchor), len(path)):
                 if isinstance(step := path[end], str):
-                    source = TypeSource(source) if step == "__class__" else AttrSource(source, step)
+                    source = self._attribute(source, values[path[:end]], step)
                 else:
                     item = DictGetItemSource if isinstance(values[path[:end]], dict) else GetItemSource
                     source = item(source, step[0])
             self._tensors[path] = VariableTracker.build(self._tx, values[path], source).realize()
         return Operand(self._tensors[path])
+
+    def _attribute(self, source: Any, owner: Any, name: str) -> Any:
+        """A module's member is spelt as Dynamo spells it: a second spelling costs a guard in Python at every call."""
+        if isinstance(owner, torch.nn.Module) and any(name in vars(owner)[table] for table in _MODULE_TABLES):
+            arguments = [VariableTracker.build(self._tx, owner, source), variables.ConstantVariable.create(name)]
+            found = VariableTracker.build(self._tx, getattr).call_function(self._tx, arguments, {}).source
+            if found and self._value_of(found) is getattr(owner, name):
+                return found
+        return TypeSource(source) if name == "__class__" else AttrSource(source, name)
 
     def check_unchanged(self, values: Mapping[Path, Any]) -> None:
         """Dynamo puts off the side effects of the code it traces, so real objects do not show them yet."""
@@ -173,8 +212,12 @@ class Frame:
     def guard(self, anchor: Path, holds: Callable[[Any], bool], text: str) -> None:
         _guard(self.anchors[anchor], holds, text)
 
-    def specialise(self, operands: Sequence[Operand]) -> None:
+    def specialise(self, operands: Sequence[Operand], lengths: Collection[int]) -> None:
         """Fix every size and number at its present value. Dynamo compiles again for others."""
+        sizes = [*(size for x in operands for size in x.example.shape), *(x.sym_num for x in self._symbols)]
+        varying = {dynamo.concrete(size) for size in sizes if isinstance(size, dynamo.SYMBOLS)}
+        if varying and varying.isdisjoint(lengths) and self.is_last_chance:  # unrolling fixes only the lengths
+            raise Unfollowable("its sizes keep changing, and fullgraph=True allows no more compiles")
         if any(dynamo.is_symbolic(x.node) for x in operands):
             inputs = (argument.example for argument in self._output.graphargs)
             if any(getattr(x, "_dynamo_dynamic_indices", None) for x in inputs):

@@ -9,12 +9,13 @@ from types import CodeType, MethodType
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling  # by name, or Dynamo guards in Python that our `torch` is the user's
 
 _by_name: dict[str, tuple[Any, Any, Callable[..., Any]]] = {}
 
 
 def mark(fn: Any, same_as: Any) -> Any:
-    if torch.compiler.is_dynamo_compiling():  # a function that is made while tracing has nothing to guard it by
+    if is_dynamo_compiling():  # a function that is made while tracing has nothing to guard it by
         return fn
     if isinstance(fn, staticmethod | classmethod):
         return type(fn)(mark(fn.__func__, getattr(same_as, "__func__", same_as)))
@@ -72,7 +73,7 @@ def _check(fn: Any, role: str) -> None:
 
 def _wrap(fn: Callable[..., Any], same_as: Callable[..., Any] | None) -> Callable[..., Any]:
     def marked(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_dynamo_compiling():
+        if not is_dynamo_compiling():
             return fn(*args, **kwargs)
         from torch_kband.backend.capture import at_marked_call, comptime
 

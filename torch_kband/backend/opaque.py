@@ -41,7 +41,8 @@ def define(function: Flat, signature: Signature, content: str) -> torch._ops.OpO
 
     def forward(*inputs: torch.Tensor) -> list[torch.Tensor]:
         with torch.no_grad():
-            return [_laid_out(x, spec) for x, spec in zip(function(*inputs), signature.outputs)]
+            # Detached, because autograd forbids writing to a view that an operator made.
+            return [_laid_out(x, spec).detach() for x, spec in zip(function(*inputs), signature.outputs)]
 
     def results(*_: torch.Tensor) -> list[torch.Tensor]:
         return [spec.empty(device) for spec, device in zip(signature.outputs, signature.devices)]
@@ -68,12 +69,14 @@ def _register(name: str, count: int, real: Flat, fake: Flat) -> torch._ops.OpOve
 def _register_gradients(operator: Any, name: str, function: Flat, signature: Signature) -> None:
     count = len(signature.inputs)
 
+    def differentiate(inputs: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor], again: bool) -> Any:
+        outputs, wanted = function(*inputs), [inputs[number] for number in signature.reached]
+        return torch.autograd.grad([outputs[n] for n in signature.differentiable], wanted, incoming, create_graph=again)
+
     def recompute(*tensors: torch.Tensor) -> list[torch.Tensor]:
         with _autograd_restored():
             inputs = [x.detach().requires_grad_(n in signature.reached) for n, x in enumerate(tensors[:count])]
-            outputs = function(*inputs)
-            wanted = [inputs[number] for number in signature.reached]
-            gradients = torch.autograd.grad([outputs[n] for n in signature.differentiable], wanted, tensors[count:])
+            gradients = differentiate(inputs, tensors[count:], again=False)
         return [x.clone(memory_format=torch.contiguous_format) for x in gradients]  # autograd's may share memory
 
     def results(*tensors: torch.Tensor) -> list[torch.Tensor]:
@@ -85,7 +88,11 @@ def _register_gradients(operator: Any, name: str, function: Flat, signature: Sig
         ctx.save_for_backward(*inputs)
 
     def backward(ctx: Any, incoming: Sequence[torch.Tensor]) -> tuple[torch.Tensor | None, ...]:
-        gradients = gradients_of(*ctx.saved_tensors, *(incoming[number] for number in signature.differentiable))
+        incoming = [incoming[number] for number in signature.differentiable]
+        if torch.is_grad_enabled():  # for a second derivative; views, because one input may come from another
+            gradients = differentiate([x.view_as(x) for x in ctx.saved_tensors], incoming, again=True)
+        else:
+            gradients = gradients_of(*ctx.saved_tensors, *incoming)
         found = dict(zip(signature.reached, gradients))
         return tuple(found.get(number) for number in range(count))
 

@@ -14,6 +14,7 @@ from torch_kband.backend.resolve import resolve
 from torch_kband.backend.running import with_running
 from torch_kband.backend.shares import Shares
 from torch_kband.backend.splice import splice
+from torch_kband.backend.trees import trees_folded
 from torch_kband.backend.unlifted import with_unlifted
 
 # A score matrix with fewer entries stays in the GPU's cache, and Inductor's kernels take microseconds on it.
@@ -24,7 +25,7 @@ def replace_regions(job: Job) -> list[RegionReport]:
     """Edits the graph in place. Whatever goes wrong, it still computes the same."""
     ledger = Ledger(job, resolve, MIN_ELEMENTS)
     loops = LoopStage(ledger)
-    with ledger.surviving("cannot look for loops"):
+    with ledger.surviving("cannot look for loops"), trees_folded(job.module.graph):
         loops.replace()
     with ledger.surviving("cannot read the graph"):
         operations = read_graph(job.module.graph)

@@ -206,6 +206,7 @@ class Sandbox:
             if isinstance(getattr(cls, name), types.FunctionType):
                 return lambda x, /, *args, **kwargs: self.value((*path, "__class__", name))(x, *args, **kwargs)
             what = next((step for step in reversed(path) if isinstance(step, str) and step[:2] != "__"), "")
+            what = "a variable of its closure" if what == "cell_contents" else what
             label = path[-1][0] if isinstance(path[-1], tuple) and isinstance(path[-1][0], str) else what
             return lambda *_, **__: self._refuse(f"it uses {label or 'an argument'}, a {cls.__name__}")
 

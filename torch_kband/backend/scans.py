@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._higher_order_ops.associative_scan import generic_associative_scan
 from torch.utils._pytree import tree_leaves
 
 Combine = Callable[..., Any]
@@ -32,3 +33,8 @@ def associative_scan(
         carries = [torch.where(is_first[t], element, value) for element, value in zip(elements, combined)]
         rows.append(carries)
     return tuple(torch.stack(column) for column in zip(*rows))
+
+
+def by_halves(combine: Combine, xs: Sequence[torch.Tensor], additional_inputs: Sequence[Any]) -> list[torch.Tensor]:
+    """`associative_scan` in torch's own order."""
+    return generic_associative_scan(torch.vmap(lambda *rows: combine(*rows, *additional_inputs)), list(xs))

@@ -65,6 +65,9 @@ class LoopStage:
                 reason = Kept(Cause.NOT_LIFTED, str(error)) if isinstance(error, Untraceable) else error
                 for report in self.ledger.reports[reports:]:
                     self.ledger.keep(report, reason)
+            if site.body and site.body.is_marked and not dynamo.is_erased(site.nodes[0]):
+                for report in self.ledger.reports[reports:]:
+                    _say_eager(report)
             self._reported.update(site.nodes)
             if graph is not self.job.module.graph and graph.owning_module:
                 graph.owning_module.recompile()
@@ -92,7 +95,7 @@ class LoopStage:
         calling, eager = self._resolve(site, span, flow)
         is_replaced = len(calling) > eager
         # A marked function is a node only to spare Dynamo a long loop. Without one, Inductor is to see it all.
-        is_plain = bool(site.body and site.body.program) and not eager
+        is_plain = bool(site.body and site.body.is_marked) and not eager
         if not (is_replaced or is_plain) and (program.loops or not site.body):
             return
         self._verify(site)
@@ -163,6 +166,8 @@ class LoopStage:
             if attempt.report.status == "kept" and site.body and loop.length >= LONG:
                 calling.append((options[-1], eager_operator(options[-1].region, device)))
                 eager += 1
+                if site.body.is_marked:
+                    _say_eager(attempt.report)
         return calling, eager
 
     def _check_worth(self, loop: Loop, bare: Region, device: torch.device) -> None:
@@ -223,6 +228,11 @@ def _core_inputs(inputs: Values, flow: Flow, core: Core, device: torch.device) -
             return run(flow.between(flow.inputs, core.inputs), [x.to(device) for x in values])
     except (RuntimeError, IndexError):  # out of memory, or a fault that the real call will report itself
         return None
+
+
+def _say_eager(report: RegionReport) -> None:
+    note = ". Inductor does not see this op: its loop runs step by step, at eager's speed"
+    report.reason = report.reason and report.reason.removesuffix(note) + note
 
 
 def _advise(site: Site) -> None:
