@@ -38,9 +38,8 @@ def _parts(function, specs, device):
     program = rolled(function, specs, [device] * len(specs))
     assert program.loops, "the loop was not recovered"
     flow = Flow(program)
-    # Python numbers that change with the step are made in float64, which kernels do not compute in.
-    wide = {ref for ref in flow.maker if program.specs[ref.number].dtype == torch.float64}
-    numbers = [ref for ref, step in flow.maker.items() if ref not in wide and wide.intersection(flow.operands[step])]
+    # A table of Python numbers that change with the step is an input of the kernel.
+    numbers = [ref for ref, step in flow.maker.items() if program.steps[step].name == "tensor"]
     if not numbers:
         return None, derive(program)
     return flow.between(flow.inputs, numbers), derive(flow.between(flow.inputs + numbers, program.outputs))

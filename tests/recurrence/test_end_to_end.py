@@ -77,7 +77,7 @@ NEARLY_REGULAR = {
     "a special last step": lambda t, h, x: -h if t == x.shape[1] - 1 else h,
     "another step from 50 on": lambda t, h, x: h.sin() if t >= 50 else h.tanh(),
     "a window that starts to move": lambda t, h, x: h - 0.5 * x[:, max(t - 40, 0)],
-    "numbers that no series gives": lambda t, h, x: h + math.cos(0.7 * t),
+    "a table of numbers": lambda t, h, x: h + math.cos(0.7 * t),
     "another step in long inputs": lambda t, h, x: h / (2 if x.shape[1] > 64 else 1),
 }
 
