@@ -57,7 +57,7 @@ class Tabulated(Derived):
 
 
 def _read(row: Mapping[str, str], record: type) -> dict[str, Any]:
-    names = (field.name for field in fields(record) if field.name != "lowering")
+    names = (field.name for field in fields(record) if field.name in row.keys() - {"lowering"})
     return {name: ast.literal_eval(row[name] or "None") for name in names}
 
 
