@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from benchmarks import workloads
-from torch_kband.lower.space import DerivedSpace
+from torch_kband.lower.pairwise_space import PairwiseSpace
 from torch_kband.region.trace import trace_region
 
 FOLDER = Path(__file__).with_name("kernels")
@@ -12,7 +12,7 @@ NAMES = ("scalar_gated", "forgetting", "stick_breaking")
 
 def example_source(name: str) -> str:
     function = workloads.ATTENTION[name]
-    space = DerivedSpace(trace_region(function, workloads.make_inputs(function, device="meta")))
+    space = PairwiseSpace(trace_region(function, workloads.make_inputs(function, device="meta")))
     source = space.build(space.starts()[0]).source
     return f"# Generated from `{name}` in benchmarks/workloads/attention.py.\n{source}"
 

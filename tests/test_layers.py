@@ -1,5 +1,9 @@
 import ast
+import subprocess
+import sys
 from pathlib import Path
+
+import pytest
 
 import torch_kband
 
@@ -17,3 +21,12 @@ def test_imports_point_down_the_layers():
                 if name.startswith("torch_kband.") and LAYERS.index(name.split(".")[1]) < own:
                     upward.append((path.name, name))
     assert upward == []
+
+
+@pytest.mark.slow
+def test_a_warm_start_loads_neither_the_lowerings_nor_the_gate():
+    script = "import sys, torch_kband.backend.entry, torch_kband.backend.ops.capture; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    heavy = ["lower.derive", "lower.pairwise", "measure.reference", "measure.client", "search.run"]
+    assert "torch_kband.backend.pipeline" in loaded
+    assert [name for name in heavy if f"torch_kband.{name}" in loaded] == []

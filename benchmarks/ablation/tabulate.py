@@ -15,8 +15,8 @@ from benchmarks.workloads import make_inputs
 from torch_kband.kernel.binding import bind
 from torch_kband.kernel.errors import KernelError
 from torch_kband.kernel.runner import Runner
+from torch_kband.lower.pairwise_space import PairwiseSpace
 from torch_kband.lower.schedule import Schedule
-from torch_kband.lower.space import DerivedSpace
 from torch_kband.measure import timing
 from torch_kband.measure.compile_pool import CompilePool
 from torch_kband.region.trace import trace_region
@@ -44,7 +44,7 @@ _TIMING_MILLISECONDS = 6.0
 _AGREEMENT = 0.02  # with the first kernel that runs, which is enough to expose a miscompile
 
 
-def schedules(space: DerivedSpace) -> list[Schedule]:
+def schedules(space: PairwiseSpace) -> list[Schedule]:
     """The first guesses, then the grid of the first one's lowering."""
     first = space.starts()[0]
     grid = GRIDS[first.lowering]
@@ -52,7 +52,7 @@ def schedules(space: DerivedSpace) -> list[Schedule]:
     return list(dict.fromkeys([*space.starts(), *points]))
 
 
-def _rows(space: DerivedSpace, inputs: tuple[torch.Tensor, ...]) -> list[dict[str, Any]]:
+def _rows(space: PairwiseSpace, inputs: tuple[torch.Tensor, ...]) -> list[dict[str, Any]]:
     rows, agreed = [], None
     for schedule in schedules(space):
         kernel = space.build(schedule)
@@ -91,7 +91,7 @@ def main() -> None:
     for name in options.names or regions:
         function, size = regions[name]
         inputs = make_inputs(function, *size)
-        space = DerivedSpace(trace_region(function, inputs))
+        space = PairwiseSpace(trace_region(function, inputs))
         calls = [call for schedule in schedules(space) for call in bind(space.build(schedule), space.region).calls]
         jobs.append((name, space, inputs, [pool.submit(call) for call in calls]))
     for name, space, inputs, compiling in jobs:

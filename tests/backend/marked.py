@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from torch_kband.backend import bodies, entry, opaque
+from torch_kband.backend import entry
+from torch_kband.backend.ops import bodies, opaque
 
 T = 12
 

@@ -11,7 +11,7 @@ from torch.fx.node import map_arg
 
 from tests.backend.marked import decayed, sequence, watched_fixture  # noqa: F401
 from torch_kband.backend import dynamo
-from torch_kband.backend.bodies import body_of
+from torch_kband.backend.ops.bodies import body_of
 from torch_kband.backend.report import Kept
 from torch_kband.region.graph import TensorSpec
 from torch_kband.region.rolling import rolled

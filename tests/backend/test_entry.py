@@ -15,9 +15,9 @@ from benchmarks import workloads
 from benchmarks.workloads.attention import causal_linear, forgetting, scalar_gated
 from tests import formulas
 from tests.checks import assert_matches, compiled, statuses, truth_of
-from torch_kband.backend import resolve, searching
+from torch_kband.backend import searching
 from torch_kband.backend.resolve import KbandWarning
-from torch_kband.lower.space import DerivedSpace
+from torch_kband.lower.pairwise_space import PairwiseSpace
 from torch_kband.measure.protocol import GateError
 
 
@@ -103,7 +103,7 @@ def test_a_region_that_does_not_lift_is_kept_with_its_culprit(interpreted):
 
 
 def test_a_kernel_that_fails_the_gate_is_not_used_and_the_loss_is_cached(interpreted, monkeypatch):
-    class Miscompiled(DerivedSpace):
+    class Miscompiled(PairwiseSpace):
         def starts(self):
             return super().starts()[:1]
 
@@ -111,7 +111,7 @@ def test_a_kernel_that_fails_the_gate_is_not_used_and_the_loss_is_cached(interpr
             kernel = super().build(schedule)
             return type(kernel)(kernel.source.replace("0.25 *", "0.26 *"), kernel.launches)
 
-    monkeypatch.setattr(resolve, "derive", Miscompiled)
+    monkeypatch.setattr("torch_kband.lower.derive.derive", Miscompiled)
     monkeypatch.delenv("KBAND_STRICT")
     inputs = small(causal_linear)
     for cached in (False, True):

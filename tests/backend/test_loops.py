@@ -18,11 +18,12 @@ from tests.backend.conftest import StandIn
 from tests.backend.graphs import assert_same_effects, attend, draw
 from tests.checks import assert_matches, compiled
 from torch_kband.backend import pipeline
-from torch_kband.backend.loops import choice, programs
+from torch_kband.backend.loops import programs
 from torch_kband.backend.loops.stage import LoopStage
 from torch_kband.backend.report import Cause, Kept
 from torch_kband.backend.resolve import KbandWarning
 from torch_kband.formula.errors import Unsupported
+from torch_kband.lower import derive as deriving
 from torch_kband.measure import client
 
 REPLACED = "replaced"
@@ -410,8 +411,8 @@ def test_a_smaller_core_stands_in_for_one_that_does_not_derive(backend, monkeypa
             raise Unsupported("says the test")
         return real(region)
 
-    real, inputs = choice.derive, inputs_of(selective_scan, dtype=torch.float32)
-    monkeypatch.setattr(choice, "derive", derive)
+    real, inputs = deriving.derive, inputs_of(selective_scan, dtype=torch.float32)
+    monkeypatch.setattr(deriving, "derive", derive)
     assert_matches(backend.compile(torch_kband.op(selective_scan))(*inputs), selective_scan(*inputs))
     backend.assert_outcomes(REPLACED)
     assert "softplus" not in names(backend.requests[0].region)
@@ -542,7 +543,7 @@ def test_a_warm_start_of_a_loop_starts_no_worker(interpreted, monkeypatch, tmp_p
     assert len((tmp_path / "dump" / cold.key / "1-region.py").read_text().splitlines()) < 60
 
     monkeypatch.setattr(client.Gate, "__init__", None)
-    monkeypatch.setattr(choice, "derive", None)
+    monkeypatch.setattr(deriving, "derive", None)
     for function in (gated_unit, torch_kband.op(gated_unit)):
         [warm] = torch_kband.explain(function, *inputs).regions
         assert (warm.status, warm.cached, warm.key) == (REPLACED, True, cold.key)

@@ -14,7 +14,7 @@ import torch
 import torch_kband
 from tests.backend.marked import decayed, sequence, watched_fixture  # noqa: F401
 from torch_kband import op
-from torch_kband.backend.bodies import body_of
+from torch_kband.backend.ops.bodies import body_of
 from torch_kband.region.run import run
 
 Pair = namedtuple("Pair", "rows last")

@@ -5,7 +5,7 @@ import torch
 
 from tests.backend.marked import decayed, sequence, watched_fixture  # noqa: F401
 from torch_kband import op
-from torch_kband.backend.bodies import body_of
+from torch_kband.backend.ops.bodies import body_of
 from torch_kband.backend.report import Kept
 
 

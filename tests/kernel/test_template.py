@@ -13,7 +13,7 @@ from torch_kband.kernel.plan import Buffer, Launch
 from torch_kband.kernel.runner import Runner
 from torch_kband.kernel.sizes import Layout, evaluate_size
 from torch_kband.kernel.template import as_text, parse_template
-from torch_kband.lower.space import DerivedSpace
+from torch_kband.lower.pairwise_space import PairwiseSpace
 from torch_kband.region.trace import trace_region
 
 HEAD = """import triton
@@ -191,7 +191,7 @@ def test_damaged_files_raise_only_kernel_errors():
 def test_derived_kernels_round_trip(name):
     function, _ = FORMULAS[name]
     region = trace_region(function, draw_inputs(function, dtype=torch.bfloat16))
-    space = DerivedSpace(region)
+    space = PairwiseSpace(region)
     for start in {(start.lowering, start.survey): start for start in space.starts()}.values():
         kernel = space.build(start)
         assert bind(parse_template(as_text(kernel, region), region).kernel(), region) == bind(kernel, region)

@@ -6,14 +6,14 @@ import torch
 from benchmarks import workloads
 from tests.checks import assert_kernels_match, small_tiles
 from tests.formulas import FORMULAS, draw_inputs
-from torch_kband.lower.space import DerivedSpace
+from torch_kband.lower.pairwise_space import PairwiseSpace
 from torch_kband.region.trace import trace_region
 
 
 @pytest.mark.parametrize("name", FORMULAS)
 def test_formula_gets_its_lowering(name):
     function, lowering = FORMULAS[name]
-    assert DerivedSpace(trace_region(function, draw_inputs(function))).starts()[0].lowering == lowering
+    assert PairwiseSpace(trace_region(function, draw_inputs(function))).starts()[0].lowering == lowering
 
 
 @pytest.mark.parametrize("name", FORMULAS)

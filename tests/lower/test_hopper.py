@@ -10,7 +10,7 @@ import triton
 from benchmarks import workloads
 from tests.formulas import FORMULAS, draw_inputs
 from torch_kband.kernel.compiler import compile_kernel, cuda_target
-from torch_kband.lower.space import DerivedSpace
+from torch_kband.lower.pairwise_space import PairwiseSpace
 from torch_kband.region.trace import trace_region
 
 SHARED_BYTES = 227 * 1024
@@ -18,7 +18,7 @@ SHARED_BYTES = 227 * 1024
 
 def first_guess(function, inputs):
     region = trace_region(function, inputs)
-    space = DerivedSpace(region)
+    space = PairwiseSpace(region)
     return compile_kernel(space.build(space.starts()[0]), region, cuda_target((9, 0)))
 
 

@@ -7,7 +7,7 @@ from tests.formulas import FORMULAS, draw_inputs
 from tests.measure.irregular_kernels import workload
 from torch_kband.kernel.runner import Runner
 from torch_kband.kernel.template import parse_template
-from torch_kband.lower.space import DerivedSpace
+from torch_kband.lower.pairwise_space import PairwiseSpace
 from torch_kband.measure.cases import Cases
 from torch_kband.measure.client import Gate, GateError
 from torch_kband.measure.draws import Draw, Drawer
@@ -70,7 +70,7 @@ def test_right_kernels_pass_and_shortcuts_fail(name, device):
 def test_derived_kernels_pass_the_hard_draws(name, dtype):
     function, _ = FORMULAS[name]
     task = task_of(function, draw_inputs(function, batch=1, time=40, dtype=dtype))
-    space = DerivedSpace(task.region)
+    space = PairwiseSpace(task.region)
     runner, cases = Runner(space.build(space.starts()[0]), task.region, CPU), list(Cases(task, None).hard())
     assert len(cases) >= 2
     for case in cases:

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from torch_kband.kernel.runner import Runner
-from torch_kband.lower.space import DerivedSpace
+from torch_kband.lower.pairwise_space import PairwiseSpace
 from torch_kband.region.restatement import trace_restatement
 from torch_kband.region.run import run
 from torch_kband.region.trace import Untraceable, trace_region
@@ -45,7 +45,7 @@ def test_a_restatement_lifts_and_its_kernel_serves_the_region(layout, device):
     region = trace_region(lambda *x: layout(row_by_row(*x)), inputs)
     restated = trace_restatement("\ufeff" + TEXT.replace("\n", "\r\n"), region, device)
     assert (restated.inputs, restated.output_specs) == (region.inputs, region.output_specs)
-    space = DerivedSpace(restated)
+    space = PairwiseSpace(restated)
     torch.testing.assert_close(Runner(space.build(space.starts()[0]), region, device)(*inputs), run(region, inputs))
 
 

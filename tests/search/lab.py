@@ -8,7 +8,7 @@ import torch
 
 from tests.scripted_server import ScriptedServer, in_turn
 from tests.written import balance, balance_input, balance_kernel, fenced, role_of
-from torch_kband.lower.space import DerivedSpace
+from torch_kband.lower.pairwise_space import PairwiseSpace
 from torch_kband.measure.protocol import Baseline, Resources, Trial, Verdict
 from torch_kband.region.trace import trace_region
 from torch_kband.search.bandit import DEFAULT
@@ -76,7 +76,7 @@ class Lab:
     def lift(self):
         """The judge never runs a kernel, so any of the right signature will do for this region too."""
         self.region = trace_region(lambda x: (x @ x.mT).softmax(-1) @ x, [torch.randn(2, 64, 16)])
-        self.space = DerivedSpace(self.region)
+        self.space = PairwiseSpace(self.region)
 
     def search(self, respond=None, rounds=20, seconds=60, profile=False, **options):
         def recording(prompt):

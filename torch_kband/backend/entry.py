@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from torch_kband.backend import bodies, dynamo
+from torch_kband.backend import dynamo
 from torch_kband.backend.inductor import compile_rest, inductor_options
 from torch_kband.backend.ledger import Job
+from torch_kband.backend.ops import bodies
 from torch_kband.backend.pipeline import replace_regions
 from torch_kband.backend.report import Report
 from torch_kband.settings import read_settings

@@ -8,9 +8,10 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from torch_kband.backend import dynamo, opaque, splice
+from torch_kband.backend import dynamo, splice
 from torch_kband.backend.extraction import Cut
 from torch_kband.backend.operations import Operation
+from torch_kband.backend.ops import opaque
 
 _OWN_OPERATORS = (splice.NAMESPACE, opaque.NAMESPACE)
 

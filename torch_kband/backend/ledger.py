@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from torch_kband.backend.dump import dump
 from torch_kband.backend.report import Cause, Kept, RegionReport
 from torch_kband.backend.resolve import Request, give_up
 from torch_kband.backend.shares import Share
@@ -65,6 +64,8 @@ class Ledger:
         attempt.report.seconds = time.monotonic() - started
         self.reports.append(attempt.report)
         if (request := attempt.request) and (folder := self.job.settings.dump_dir):
+            from torch_kband.backend.dump import dump
+
             try:
                 dump(folder, request.region, request.device, attempt.kernel, attempt.report)
             except OSError as error:

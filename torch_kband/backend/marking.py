@@ -75,10 +75,10 @@ def _wrap(fn: Callable[..., Any], same_as: Callable[..., Any] | None) -> Callabl
     def marked(*args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling():
             return fn(*args, **kwargs)
-        from torch_kband.backend.capture import at_marked_call, comptime
+        from torch_kband.backend.ops.capture import at_marked_call, comptime
 
         callee, twin, result = fn, same_as, None  # noqa: F841
-        comptime(at_marked_call)  # under kband it may change `callee` and `result`: see frames.py
+        comptime(at_marked_call)  # under kband it may change `callee` and `result`: see ops/frames.py
         return result if callee is None else callee(*args, **kwargs)
 
     # Dynamo counts recompiles by code object, so each marked function gets its own.

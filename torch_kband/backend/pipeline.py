@@ -8,13 +8,13 @@ from torch_kband.backend.extraction import extract
 from torch_kband.backend.ledger import Job, Ledger
 from torch_kband.backend.loops.stage import LoopStage
 from torch_kband.backend.operations import Operation, read_graph
+from torch_kband.backend.ops.trees import trees_folded
 from torch_kband.backend.regions import Candidate, find_candidates
 from torch_kband.backend.report import Cause, Kept, RegionReport
 from torch_kband.backend.resolve import resolve
 from torch_kband.backend.running import with_running
 from torch_kband.backend.shares import Shares
 from torch_kband.backend.splice import splice
-from torch_kband.backend.trees import trees_folded
 from torch_kband.backend.unlifted import with_unlifted
 
 # A score matrix with fewer entries stays in the GPU's cache, and Inductor's kernels take microseconds on it.

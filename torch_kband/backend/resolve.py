@@ -15,7 +15,6 @@ from torch_kband.cache.notes import Note
 from torch_kband.cache.store import CacheError, Store
 from torch_kband.formula.errors import Unsupported
 from torch_kband.kernel.plan import Kernel
-from torch_kband.lower.derive import derive
 from torch_kband.lower.schedule import RegionSpace
 from torch_kband.region.graph import Region
 from torch_kband.search.brief import Brief
@@ -122,6 +121,8 @@ class _Resolver:
     def _derive(self) -> tuple[RegionSpace | None, str | None]:
         if self.request.region.own_kernel:
             return None, None
+        from torch_kband.lower.derive import derive  # a warm start never loads the lowerings
+
         try:
             return (None, self.request.unlifted) if self.request.unlifted else (derive(self.request.region), None)
         except Unsupported as error:

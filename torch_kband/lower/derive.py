@@ -7,11 +7,11 @@ from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.recurrence import Recurrence
 from torch_kband.lift.recurrence import lift_recurrence
 from torch_kband.lift.running import has_running, lift_running
+from torch_kband.lower.pairwise_space import PairwiseSpace
 from torch_kband.lower.precision import Arithmetic
 from torch_kband.lower.recurrent_space import LOWERINGS, RecurrentSpace
 from torch_kband.lower.schedule import RegionSpace
-from torch_kband.lower.space import DerivedSpace
-from torch_kband.lower.stepped import Stepped
+from torch_kband.lower.steps.stepped import Stepped
 from torch_kband.region.graph import Region
 
 _NARROW_STEPS = 2**14  # up to which a plain float32 sum cannot drift by a 16-bit rounding
@@ -22,7 +22,7 @@ def derive(region: Region) -> RegionSpace:
     if region.loops:
         return RecurrentSpace(region, lift_recurrence(region))
     try:
-        return DerivedSpace(region)
+        return PairwiseSpace(region)
     except Unsupported:
         if has_running(region):
             with suppress(Unsupported):

@@ -5,12 +5,12 @@ from typing import Any, Protocol
 
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.recurrence import Recurrence
-from torch_kband.kernel.plan import Kernel
+from torch_kband.lower.drafting import Drafting
 from torch_kband.lower.matrix.lowering import Chunked
 from torch_kband.lower.precision import Arithmetic
-from torch_kband.lower.scanned import Scanned
-from torch_kband.lower.schedule import Schedule, Work
-from torch_kband.lower.stepped import Stepped
+from torch_kband.lower.schedule import Schedule
+from torch_kband.lower.steps.scanned import Scanned
+from torch_kband.lower.steps.stepped import Stepped
 from torch_kband.lower.writer import KernelDraft
 from torch_kband.region.graph import Region
 
@@ -36,26 +36,23 @@ LOWERINGS: Lowerings = {
 _STARTS_OF_A_RUNNER_UP = 3
 
 
-class RecurrentSpace:
+class RecurrentSpace(Drafting):
     """Raises `Unsupported` if no lowering applies."""
 
     def __init__(self, region: Region, form: Recurrence, lowerings: Lowerings = LOWERINGS) -> None:
-        self.region, self.form = region, form
-        self._drafts: dict[Schedule, KernelDraft] = {}
+        super().__init__(region)
+        self.form = form
         self._lowerings: dict[str, Lowering] = {}
         self.refusals: dict[str, str] = {}
         for name, recognise in lowerings.items():
             try:
-                self._lowerings[name] = recognise(form, self._arithmetic(exact_dots=False))
+                self._lowerings[name] = recognise(form, self._arithmetic())
                 self.build(self._lowerings[name].starts()[0])
             except Unsupported as error:
                 self._lowerings.pop(name, None)
                 self.refusals[name] = str(error)
         if not self._lowerings:
             raise Unsupported(next(reversed(self.refusals.values())))
-
-    def _arithmetic(self, exact_dots: bool) -> Arithmetic:
-        return Arithmetic(self.region.precision.itemsize == 2, self.region.allow_tf32, exact_dots)
 
     def starts(self) -> list[Schedule]:
         first, *others = (lowering.starts() for lowering in self._lowerings.values())
@@ -66,21 +63,11 @@ class RecurrentSpace:
     def choices(self, lowering: str) -> Mapping[str, tuple[Any, ...]]:
         return self._lowerings[lowering].choices()
 
-    def _draft(self, schedule: Schedule) -> KernelDraft:
-        if schedule not in self._drafts:
-            if schedule.lowering not in self._lowerings:
-                raise Unsupported(f"the {schedule.lowering} lowering does not apply to this recurrence")
-            draft = KernelDraft(self._arithmetic(schedule.exact_dots))
-            draft.learn_sizes(*(output.target for output in self.form.outputs))
-            self._lowerings[schedule.lowering].write(draft, schedule)
-            self._drafts[schedule] = draft
-        return self._drafts[schedule]
-
-    def build(self, schedule: Schedule) -> Kernel:
-        return self._draft(schedule).kernel()
-
-    def work(self, schedule: Schedule) -> Work:
-        return self._draft(schedule).work(self.region)
+    def _write(self, draft: KernelDraft, schedule: Schedule) -> None:
+        if schedule.lowering not in self._lowerings:
+            raise Unsupported(f"the {schedule.lowering} lowering does not apply to this recurrence")
+        draft.learn_sizes(*(output.target for output in self.form.outputs))
+        self._lowerings[schedule.lowering].write(draft, schedule)
 
     def stretched(self, length: int) -> dict[int, int]:
         return {self.form.time.extent: length}

@@ -7,8 +7,7 @@ from math import prod
 from torch_kband.formula.nodes import Expr, Index, Output, Tensor
 from torch_kband.kernel.plan import Buffer, Kernel, Launch
 from torch_kband.lower.precision import Arithmetic
-from torch_kband.lower.schedule import Work
-from torch_kband.region.graph import Region, dtype_name
+from torch_kband.region.graph import dtype_name
 from torch_kband.tile.builder import Builder, named
 from torch_kband.tile.passes import Cost, remove_dead_code
 from torch_kband.tile.printer import triton_source
@@ -54,10 +53,6 @@ class KernelDraft:
 
     def add_buffer(self, tensor: Tensor, shape: Sequence[str]) -> None:
         self.buffers.append(Buffer(tensor.name, tuple(shape), dtype_name(tensor.spec.dtype)))
-
-    def work(self, region: Region) -> Work:
-        memory = sum(spec.stored_bytes for spec in (*region.inputs, *region.output_specs))
-        return Work(memory, self.cost.moved_bytes, self.cost.product_flops, self.cost.pointwise_flops)
 
     def kernel(self) -> Kernel:
         return Kernel(triton_source(self.functions), tuple(self.launches), tuple(self.buffers))

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from torch_kband.backend.reads import Unfollowable
+from torch_kband.backend.ops.reads import Unfollowable
 from torch_kband.region.graph import TensorSpec
 
 _MOST_CALLS = 2000

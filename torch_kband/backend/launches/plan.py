@@ -9,7 +9,7 @@ from torch_kband.backend.launches.blocks import Tuned, has_bare_loads, text_of
 from torch_kband.backend.launches.memory import Fill, Memory
 from torch_kband.backend.launches.recording import Call, Launch, Recorder
 from torch_kband.backend.launches.source import unique
-from torch_kband.backend.reads import Unfollowable
+from torch_kband.backend.ops.reads import Unfollowable
 from torch_kband.kernel.template import MOST_CHOICES, MOST_KNOBS
 from torch_kband.region.graph import TensorSpec, dtype_name
 

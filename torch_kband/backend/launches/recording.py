@@ -21,8 +21,8 @@ from triton.runtime import Autotuner, Heuristics, KernelInterface
 from torch_kband.backend.launches.blocks import Blocks, Tuned
 from torch_kband.backend.launches.memory import Fill, Memories, Memory
 from torch_kband.backend.launches.source import Source, annotated_dtype, is_constexpr, tree_of
-from torch_kband.backend.reads import Path, Reads, Unfollowable
-from torch_kband.backend.sandbox import Sandbox
+from torch_kband.backend.ops.reads import Path, Reads, Unfollowable
+from torch_kband.backend.ops.sandbox import Sandbox
 from torch_kband.kernel.planning import MOST_LAUNCHES
 from torch_kband.kernel.template import MOST_CHOICES
 from torch_kband.region.graph import TensorSpec

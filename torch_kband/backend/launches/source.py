@@ -14,7 +14,7 @@ from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import KernelInterface
 
-from torch_kband.backend.reads import MISSING, Path, Reads, Unfollowable
+from torch_kband.backend.ops.reads import MISSING, Path, Reads, Unfollowable
 from torch_kband.kernel import vocabulary
 
 _MODULES = {"tl": tl, "tl.math": tl.math, "libdevice": libdevice, "cuda_libdevice": cuda_libdevice, "triton": triton}

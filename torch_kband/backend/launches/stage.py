@@ -14,7 +14,7 @@ from torch_kband.backend.launches.plan import PlanWriter
 from torch_kband.backend.launches.recording import Recorder
 from torch_kband.backend.ledger import Ledger
 from torch_kband.backend.loops.programs import arguments_of, operands_of
-from torch_kband.backend.reads import Reads, Unfollowable
+from torch_kband.backend.ops.reads import Reads, Unfollowable
 from torch_kband.backend.report import Cause, Kept
 from torch_kband.backend.shares import Share
 from torch_kband.backend.splice import operator_for

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from torch_kband.backend.loops.carve import Core
 from torch_kband.formula.errors import Unsupported
-from torch_kband.lower.derive import derive
 from torch_kband.region.graph import Region
 
 _ON_TENSOR_CORES = "chunked"
@@ -19,14 +18,21 @@ def choose(cores: list[Core], is_cached: Callable[[Region], bool]) -> Core:
             continue
         if not best and is_cached(core.region):
             return core
-        try:
-            lowering = derive(core.region).starts()[0].lowering
-        except Unsupported:
+        if (lowering := _best_lowering(core.region)) is None:
             continue
         if lowering == _ON_TENSOR_CORES:
             return core
         best = best or core
     return best or cores[0]
+
+
+def _best_lowering(region: Region) -> str | None:
+    from torch_kband.lower.derive import derive  # a warm start never loads the lowerings
+
+    try:
+        return derive(region).starts()[0].lowering
+    except Unsupported:
+        return None
 
 
 def _traffic(region: Region) -> int:

@@ -12,11 +12,11 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from torch_kband.backend import dynamo
-from torch_kband.backend.bodies import Body
 from torch_kband.backend.loops import calls
 from torch_kband.backend.loops.parts import Assembly
 from torch_kband.backend.loops.span import Span
 from torch_kband.backend.operations import IN_PLACE
+from torch_kband.backend.ops.bodies import Body
 from torch_kband.region.graph import Ref, Region, TensorSpec
 from torch_kband.region.rolling import roll
 from torch_kband.region.trace import Untraceable, trace

@@ -7,9 +7,9 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from torch_kband.backend import dynamo
-from torch_kband.backend.bodies import Body, body_of
 from torch_kband.backend.loops import calls
 from torch_kband.backend.loops.repeats import find_repeats
+from torch_kband.backend.ops.bodies import Body, body_of
 from torch_kband.backend.report import Cause, Kept
 
 

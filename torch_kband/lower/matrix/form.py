@@ -14,7 +14,7 @@ from torch_kband.formula.recurrence import Carry, Recurrence
 from torch_kband.lower.matrix.algebra import Algebra, Vector, along_keys
 from torch_kband.lower.matrix.alignment import aligned, own_indices
 from torch_kband.lower.matrix.separation import MAX_RANK, split
-from torch_kband.lower.scanned_algebra import linear_in_carries
+from torch_kband.lower.steps.composition import linear_in_carries
 
 MAX_KEYS = 256
 _MAX_REPEATS = 16  # of a state, for readers that share it

@@ -10,14 +10,16 @@ A function that takes short cuts is followed by a careful twin, whose programs e
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from torch_kband.formula.nodes import Expr, Index
 from torch_kband.lower.frame import CHANNEL, ROW, Frame, Place, State, fixed_width
 from torch_kband.lower.matrix.advance import Advance, state_name
-from torch_kband.lower.matrix.chunk import MIDDLE, Chunk, Products, key_axis, with_keys
+from torch_kband.lower.matrix.chunk import Chunk, Products, key_axis, with_keys
 from torch_kband.lower.matrix.form import MatrixForm
 from torch_kband.lower.matrix.preparation import Part, Prepared, prepare
+from torch_kband.lower.matrix.segments import Numbers, Segments, Visit, Walk
 from torch_kband.lower.matrix.shelf import Grid, Shelf
 from torch_kband.lower.matrix.stepwise import take_step
 from torch_kband.lower.precision import Operands
@@ -25,9 +27,6 @@ from torch_kband.lower.schedule import Schedule
 from torch_kband.lower.writer import KernelDraft, Writer, cdiv, tile_size
 from torch_kband.tile.builder import named
 from torch_kband.tile.program import Axis, Value
-
-Numbers = Mapping[Index, Value]
-Visit = Callable[[Chunk, Prepared, Numbers, State], State]
 
 _CHUNKS_A_CAREFUL_PROGRAM = 8  # starting a program for each would cost more than the rare extra work
 _FLAGS_AT_A_TIME = 256
@@ -41,24 +40,22 @@ class Functions:
         self.is_coupled = any(state.is_coupled for state in form.states)
         self.batch: Grid = [(index, 1) for index in reversed(form.batch)]
         self.chunks: Grid = [(form.time, schedule.rows), *self.batch]
-        self.segment, self.earlier = Index("segment", schedule.segments), Index("earlier", schedule.segments - 1)
+        self.segments = Segments(form, schedule.segments, self.batch, operands)
+        self.segment, self.earlier = self.segments.own, self.segments.earlier
         self.prepared = Shelf[tuple[str | int, ...]]("chunk", self.chunks)
         self.starts = Shelf[str]("start", self.chunks, form.value)
-        self.added = Shelf[str]("added", [(self.earlier, 1), *self.batch], form.value)
-        self.moved = Shelf[str]("moved", [(self.earlier, 1), *self.batch])
         self.unstable = Shelf[str]("chunk", self.chunks)
         self.spoiled = Shelf[str]("state", self._with_values(self.segment))
-        self.middle = Axis(MIDDLE, "m", key_axis(form).size)
 
     def write(self) -> None:
         if self.schedule.hoist:
             self._prepare()
         if self.schedule.segments > 1:
             comment = "What each segment of time adds to the state."
-            self._walking("summarise", comment, self._with_values(self.earlier), self._summarise)
+            self._walking("summarise", comment, self._with_values(self.earlier), self.segments.summarise)
             if self.is_coupled:
                 comment = "What each segment of time does to the state that it is given, beside fading it."
-                self._walking("transit", comment, [(self.earlier, 1), *self.batch], self._transit)
+                self._walking("transit", comment, [(self.earlier, 1), *self.batch], self.segments.transit)
         comment = "One chunk of time after another. The state holds all earlier steps."
         self._walking("walk", comment, self._with_values(self.segment), self._walk)
         if self.schedule.sink:
@@ -117,21 +114,22 @@ class Functions:
         """It holds several float32 tiles at once."""
         return 8 if self.schedule.rows * key_axis(self.form).size >= 64 * 64 else 4
 
-    def _walking(self, name: str, comment: str, grid: Grid, body: Callable[[Frame, Numbers, bool], State]) -> None:
+    def _walking(self, name: str, comment: str, grid: Grid, body: Callable[[Frame, Numbers, Walk], None]) -> None:
         schedule, doubts = self.schedule, Shelf[str](name, grid)
         frame, numbers = self._open(grid)
-        if doubt := body(frame, numbers, False).get("doubt"):
-            doubts.store(frame, numbers, [("doubt", doubt)])
+        body(frame, numbers, partial(self._over_segment, frame, numbers, doubts))
         frame.writer.finish(name, comment, schedule.warps, schedule.stages)
-        if doubt:
+        if doubts.is_used:
             frame, numbers = self._open(grid)
             frame.tiles.exit_if(frame.tiles("eq", doubts.tiles(frame, numbers)["doubt"], 0))
-            body(frame, numbers, True)
+            body(frame, numbers, partial(self._over_segment, frame, numbers, None))
             frame.writer.finish(f"{name}_carefully", _CAREFULLY, self._careful_warps(), 1)
 
-    def _over_segment(self, frame: Frame, numbers: Numbers, careful: bool, state: State, visit: Visit) -> State:
-        """The state after the program's chunks, with "doubt" in it if they took short cuts."""
-        tiles, schedule, time = frame.tiles, self.schedule, self.form.time
+    def _over_segment(
+        self, frame: Frame, numbers: Numbers, doubts: Shelf[str] | None, state: State, visit: Visit
+    ) -> State:
+        """The state after the program's chunks. With no place for doubts, they are done carefully."""
+        tiles, schedule, time, careful = frame.tiles, self.schedule, self.form.time, doubts is None
         first, stop = tiles.value(0), frame.writer.blocks(time, schedule.rows)
         if segment := numbers.get(self.segment) or numbers.get(self.earlier):
             span = tiles("floordiv", tiles("add", stop, schedule.segments - 1), schedule.segments)
@@ -151,64 +149,12 @@ class Functions:
         trips = cdiv(time.extent, schedule.rows * schedule.segments)
         state = {**state, "doubt": tiles.value(0)}
         final = tiles.loop("chunk", (first, stop, 1), state, step, trips, prefetch=not careful, stages=schedule.stages)
-        return {name: value for name, value in final.items() if doubted or name != "doubt"}
-
-    def _fades(self, frame: Frame) -> State:
-        ones = frame.tiles.broadcast(1.0, (key_axis(self.form),))
-        return {f"fade{number}": ones for number in range(len(self.form.states))}
-
-    def _faded(self, advance: Advance, state: State) -> State:
-        numbers = range(len(self.form.states))
-        fades = {f"fade{n}": advance.chunk.times(state[f"fade{n}"], advance.factor("fade", n)) for n in numbers}
-        return advance.states() | fades
-
-    def _summarise(self, frame: Frame, numbers: Numbers, careful: bool) -> State:
-        def visit(chunk: Chunk, prepared: Prepared, _: Numbers, state: State) -> State:
-            return self._faded(Advance(chunk, prepared, state), state)
-
-        states = enumerate(self.form.states)
-        empty = {state_name(n): frame.tiles.broadcast(0.0, frame.axes(state.load.free)) for n, state in states}
-        final = self._over_segment(frame, numbers, careful, empty | self._fades(frame), visit)
-        self.added.store(frame, numbers, (item for item in final.items() if item[0] != "doubt"))
+        doubt = final.pop("doubt")
+        if doubts and doubted:
+            doubts.store(frame, numbers, [("doubt", doubt)])
         return final
 
-    def _transit(self, frame: Frame, numbers: Numbers, careful: bool) -> State:
-        """The fade stays apart in float32: rounded along with the rest, it would wear down a lasting state."""
-
-        def visit(chunk: Chunk, prepared: Prepared, _: Numbers, state: State) -> State:
-            return self._faded(Advance(chunk, prepared, state, values=False), state)
-
-        tiles = frame.tiles
-        identity = tiles("where", tiles("eq", tiles.lanes(key_axis(self.form)), tiles.lanes(self.middle)), 1.0, 0.0)
-        coupled = {state_name(n): n for n, state in enumerate(self.form.states) if state.is_coupled}
-        final = self._over_segment(
-            frame, numbers, careful, dict.fromkeys(coupled, identity) | self._fades(frame), visit
-        )
-        moves = {x: tiles("sub", final[x], tiles("mul", identity, final[f"fade{n}"])) for x, n in coupled.items()}
-        self.moved.store(frame, numbers, zip(moves, map(Products(frame, self.operands).operand, moves.values())))
-        return final
-
-    def _initial(self, frame: Frame, numbers: Numbers) -> State:
-        form, products = self.form, Products(frame, self.operands)
-        states = enumerate(form.states)
-        initial = {state_name(n): frame.padded(x.initial, form.key, 0.0, also=x.load.free) for n, x in states}
-        if self.segment not in numbers:
-            return initial
-
-        def step(segment: Value, state: State) -> State:
-            here, following = {**numbers, self.earlier: segment}, {}
-            added, moved = self.added.tiles(frame, here), self.moved.tiles(frame, here)
-            for number, (name, held) in enumerate(state.items()):
-                total = frame.tiles("add", products.times(held, added[f"fade{number}"]), added[name])
-                if name in moved:
-                    held = products.renamed(held, {key_axis(form): self.middle})
-                    total = products.product(moved[name], held, self.middle, total)
-                following[name] = total
-            return following
-
-        return frame.tiles.loop("earlier", (0, numbers[self.segment], 1), initial, step, self.earlier.extent / 2)
-
-    def _walk(self, frame: Frame, numbers: Numbers, careful: bool) -> State:
+    def _walk(self, frame: Frame, numbers: Numbers, walk: Walk) -> None:
         names, tiles = [state_name(number) for number in range(len(self.form.states))], frame.tiles
 
         def visit(chunk: Chunk, prepared: Prepared, here: Numbers, state: State) -> State:
@@ -221,11 +167,10 @@ class Functions:
                 advance.store_outputs()
             return following
 
-        final = self._over_segment(frame, numbers, careful, self._initial(frame, numbers), visit)
+        final = walk(self.segments.first_state(frame, numbers), visit)
         is_last = tiles("eq", numbers[self.segment], self.segment.extent - 1) if self.segment in numbers else None
         self._store_finals(frame, final, is_last)
         self.spoiled.store(frame, numbers, [("spoiled", self._is_spoiled(frame, [final[name] for name in names]))])
-        return final
 
     def _is_spoiled(self, frame: Frame, states: list[Value]) -> Value:
         """In a chunk, a NaN also reaches earlier steps, and outlasts a reset. It always stays in the state."""
@@ -269,7 +214,7 @@ class Functions:
             return take_step(frame.at(form.time, Place(time)), form, state)
 
         span = (0, frame.writer.length(form.time), 1)
-        final = tiles.loop("t", span, self._initial(frame, numbers), step, form.time.extent, prefetch=True)
+        final = tiles.loop("t", span, self.segments.first_state(frame, numbers), step, form.time.extent, prefetch=True)
         self._store_finals(frame, final)
         frame.writer.finish("step", "Again, one step after another, where chunks could not be trusted.", 4, 1)
 

@@ -15,7 +15,7 @@ from torch_kband.lower.matrix.functions import Functions
 from torch_kband.lower.matrix.side import Parts, ways_to_part
 from torch_kband.lower.precision import Arithmetic, Operands
 from torch_kband.lower.schedule import Schedule
-from torch_kband.lower.stepped import Stepped
+from torch_kband.lower.steps.stepped import Stepped
 from torch_kband.lower.writer import KernelDraft, cdiv, tile_size
 
 _LONG = Schedule("chunked", rows=64, values=64, stages=4, hoist=True, transposed=True, scan_by_dot=True)

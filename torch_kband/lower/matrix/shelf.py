@@ -25,6 +25,10 @@ class Shelf(Generic[Key]):
         self._name, self._grid, self._wide = name, grid, wide
         self._kept: dict[Key, Expr | _Slot] = {}
 
+    @property
+    def is_used(self) -> bool:
+        return bool(self._kept)
+
     def store(self, frame: Frame, numbers: Mapping[Index, Value], parts: Iterable[tuple[Key, Value | Expr]]) -> None:
         """Every call gives the same keys, and tiles of the same kinds. A tile under several keys is kept once."""
         first, stored = dict[Value, Key](), set[Tensor]()

@@ -7,8 +7,8 @@ import torch
 from torch_kband.formula import rewrite
 from torch_kband.formula.nodes import Expr, Index, Load, Output, Reduce, Tensor
 from torch_kband.formula.recurrence import Recurrence
-from torch_kband.lower.independence import Walk, padded_size
-from torch_kband.lower.state_frame import StateFrame, unused_name
+from torch_kband.lower.steps.independence import Walk, padded_size
+from torch_kband.lower.steps.state_frame import StateFrame, unused_name
 from torch_kband.lower.writer import KernelDraft
 from torch_kband.region.graph import TensorSpec
 

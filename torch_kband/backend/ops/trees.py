@@ -14,10 +14,10 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from torch_kband.backend import bodies, dynamo, scans
+from torch_kband.backend import dynamo
 from torch_kband.backend.loops.repeats import MIN_STEPS
+from torch_kband.backend.ops import bodies, scans
 from torch_kband.backend.report import Cause, Kept
-from torch_kband.backend.twins import verify_twin
 from torch_kband.region.graph import TensorSpec
 from torch_kband.region.rolling import rolled
 from torch_kband.region.trace import Untraceable
@@ -194,6 +194,8 @@ def _target(tree: _Tree, blocks: dynamo.Autocasts) -> Callable[..., Any] | None:
             return scans.associative_scan(combine, tensors[:count], tensors[count:])
 
     def verify(args: Sequence[Any], _: Any) -> None:
+        from torch_kband.backend.ops.twins import verify_twin  # it loads the gate
+
         try:
             verify_twin(program, as_tree, devices, dict, [None if dynamo.is_fake(x) else x for x in args])
         except Kept:

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_unflatten
 
-from torch_kband.backend import bodies, dynamo, opaque
-from torch_kband.backend.calls import ORIGINAL, TWIN, Call, Layout, Modes, Output, layout_of
-from torch_kband.backend.frames import Frame, Operand, RestartAnalysis, comptime
-from torch_kband.backend.reads import Checklist, Path, Reads, Unfollowable
-from torch_kband.backend.rehearsal import check_original, gradient_flow, real_layout
+from torch_kband.backend import dynamo
+from torch_kband.backend.ops import bodies, opaque
+from torch_kband.backend.ops.calls import ORIGINAL, TWIN, Call, Layout, Modes, Output, layout_of
+from torch_kband.backend.ops.frames import Frame, Operand, RestartAnalysis, comptime
+from torch_kband.backend.ops.reads import Checklist, Path, Reads, Unfollowable
+from torch_kband.backend.ops.rehearsal import check_original, gradient_flow, real_layout
+from torch_kband.backend.ops.sandbox import SideEffect
 from torch_kband.backend.report import Cause, Kept
-from torch_kband.backend.sandbox import SideEffect
-from torch_kband.backend.twins import verify_twin
 from torch_kband.region.graph import Region
 from torch_kband.region.rolling import rolled
 from torch_kband.region.trace import Untraceable
@@ -161,6 +161,8 @@ def _study(frame: Frame, root: Any, line: str, which: Path) -> _Outcome:
 
     verify = None
     if which == TWIN:
+        from torch_kband.backend.ops.twins import verify_twin  # it loads the gate
+
         check_original(call, layout, operands)
         verify = partial(verify_twin, program, partial(flat, ORIGINAL), devices, call.live_tensors)
         if not program.loops:

@@ -9,13 +9,13 @@ import torch
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.nodes import Index, Load, Named, Output, Tensor
 from torch_kband.formula.recurrence import Recurrence
-from torch_kband.lower.components import written_out
 from torch_kband.lower.frame import Place, State, block_of
-from torch_kband.lower.independence import MAX_STATE, Walk, own_indices, padded_size, power_below, walks
 from torch_kband.lower.precision import Arithmetic
-from torch_kband.lower.scanned_algebra import MOST_COUPLED, Composable, levels
 from torch_kband.lower.schedule import Schedule
-from torch_kband.lower.state_frame import LANE, StateFrame, lane_sizes, unused_name
+from torch_kband.lower.steps.components import written_out
+from torch_kband.lower.steps.composition import MOST_COUPLED, Composable, levels
+from torch_kband.lower.steps.independence import MAX_STATE, Walk, own_indices, padded_size, power_below, walks
+from torch_kband.lower.steps.state_frame import LANE, StateFrame, lane_sizes, unused_name
 from torch_kband.lower.writer import KernelDraft, cdiv
 from torch_kband.region.graph import TensorSpec
 from torch_kband.tile.builder import named

@@ -11,7 +11,7 @@ from torch_kband.formula.nodes import IDENTITY, Expr, Fold, Index, Load, Op, Out
 from torch_kband.formula.recurrence import Carry
 from torch_kband.lower import elementary
 from torch_kband.lower.frame import Frame, Place, Same, block_of, dot_sides, fixed_width
-from torch_kband.lower.independence import MAX_STATE, Walk, padded_size
+from torch_kband.lower.steps.independence import MAX_STATE, Walk, padded_size
 from torch_kband.lower.writer import KernelDraft, Writer, cdiv
 from torch_kband.tile.builder import named
 from torch_kband.tile.program import Axis, Value

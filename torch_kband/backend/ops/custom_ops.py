@@ -9,10 +9,10 @@ from torch._library.custom_ops import OPDEFS
 from torch.fx import Node
 
 from torch_kband.backend import dynamo
-from torch_kband.backend.frames import guard_compiled_code
-from torch_kband.backend.reads import Checklist, Reads, Unfollowable, is_constant
+from torch_kband.backend.ops.frames import guard_compiled_code
+from torch_kband.backend.ops.reads import Checklist, Reads, Unfollowable, is_constant
+from torch_kband.backend.ops.sandbox import Sandbox
 from torch_kband.backend.report import Cause, Kept
-from torch_kband.backend.sandbox import Sandbox
 from torch_kband.region.trace import Untraceable
 
 

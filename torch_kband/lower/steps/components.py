@@ -9,7 +9,7 @@ from torch_kband.formula import build, integers, rewrite
 from torch_kband.formula.nodes import IDENTITY, Const, Expr, Fold, Index, Load, Op, Output, Scan, Tensor
 from torch_kband.formula.outputs import substituted
 from torch_kband.formula.recurrence import Carry, Recurrence
-from torch_kband.lower.independence import Walk, needed_carries, own_indices
+from torch_kband.lower.steps.independence import Walk, needed_carries, own_indices
 
 _MOST_CARRIES = 80
 _MOST_NODES = 2500

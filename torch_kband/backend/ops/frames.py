@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._device import DeviceContext
 
 from torch_kband.backend import dynamo
-from torch_kband.backend.reads import Path, Unfollowable, is_constant, is_record
+from torch_kband.backend.ops.reads import Path, Unfollowable, is_constant, is_record
 from torch_kband.region.graph import TensorSpec
 
 __all__ = ["Frame", "Operand", "RestartAnalysis", "comptime", "guard_compiled_code"]

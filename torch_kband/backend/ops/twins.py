@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from torch_kband.backend.report import Cause, Kept
+from torch_kband.backend.ops.rehearsal import differs
 from torch_kband.measure.catalogue import Draw
 from torch_kband.measure.loop_draws import TEMPERS, LoopDrawer, drawer_for
 from torch_kband.measure.reference import whole_reference
@@ -12,10 +12,6 @@ from torch_kband.measure.tolerance import Fault, Unusable
 from torch_kband.region.graph import Region
 
 _SIZES = (Draw.LARGE, Draw.HUGE, Draw.SMALL)  # at which a clamp or an epsilon shows that only one of the two has
-
-
-def differs(detail: str) -> Kept:
-    return Kept(Cause.FAILED_GATE, f"its same_as twin is refused, so the original runs: {detail}")
 
 
 def verify_twin(

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import torch
 
 from torch_kband.backend import marking
-from torch_kband.backend.reads import Kind, Path, Reads, Unfollowable
+from torch_kband.backend.ops.reads import Kind, Path, Reads, Unfollowable
 
 _OPEN_BUILTINS = (print, open, input, eval, exec, globals, vars, dir, id, breakpoint)
 # The hidden function is traced without gradients and runs below autograd, where these would mislead it.

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torch_kband.backend import dynamo, scans
-from torch_kband.backend.custom_ops import open_custom_op
-from torch_kband.backend.reads import Reads
+from torch_kband.backend import dynamo
+from torch_kband.backend.ops import scans
+from torch_kband.backend.ops.custom_ops import open_custom_op
+from torch_kband.backend.ops.reads import Reads
 from torch_kband.backend.report import Kept, RegionReport
 from torch_kband.region.graph import Region
 

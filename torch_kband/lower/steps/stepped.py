@@ -6,14 +6,14 @@ from typing import Any
 
 from torch_kband.formula.nodes import Expr, Fold, Op, Output, Tensor
 from torch_kband.formula.recurrence import Recurrence
-from torch_kband.lower.components import written_out
 from torch_kband.lower.frame import Place, State
-from torch_kband.lower.independence import MAX_STATE, Walk, padded_size, power_below, walks
 from torch_kband.lower.precision import Arithmetic
 from torch_kband.lower.schedule import Schedule
-from torch_kband.lower.state_frame import SMALLEST_DOT, StateFrame, has_matrix, lane_sizes, unused_name
-from torch_kband.lower.stepped_block import Block, neighbours
-from torch_kband.lower.stepped_hoist import hoistable, write_hoisted
+from torch_kband.lower.steps.block import Block, neighbours
+from torch_kband.lower.steps.components import written_out
+from torch_kband.lower.steps.hoist import hoistable, write_hoisted
+from torch_kband.lower.steps.independence import MAX_STATE, Walk, padded_size, power_below, walks
+from torch_kband.lower.steps.state_frame import SMALLEST_DOT, StateFrame, has_matrix, lane_sizes, unused_name
 from torch_kband.lower.writer import KernelDraft, cdiv
 from torch_kband.tile.builder import named
 from torch_kband.tile.program import Value

@@ -5,10 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch.utils._pytree import tree_leaves
 
-from torch_kband.backend.calls import ORIGINAL, Call, Layout, Output, layout_of
-from torch_kband.backend.frames import Operand
-from torch_kband.backend.reads import Path, Unfollowable
-from torch_kband.backend.twins import differs
+from torch_kband.backend.ops.calls import ORIGINAL, Call, Layout, Output, layout_of
+from torch_kband.backend.ops.frames import Operand
+from torch_kband.backend.ops.reads import Path, Unfollowable
+from torch_kband.backend.report import Cause, Kept
+
+
+def differs(detail: str) -> Kept:
+    return Kept(Cause.FAILED_GATE, f"its same_as twin is refused, so the original runs: {detail}")
 
 
 def _made_up(operand: Operand) -> torch.Tensor:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import TreeSpec, tree_flatten
 
-from torch_kband.backend.reads import Path, Reads, Unfollowable, is_constant
-from torch_kband.backend.sandbox import Sandbox
+from torch_kband.backend.ops.reads import Path, Reads, Unfollowable, is_constant
+from torch_kband.backend.ops.sandbox import Sandbox
 from torch_kband.region.graph import TensorSpec
 from torch_kband.region.rolling.ghosts import Ghost
 

@@ -1,19 +1,18 @@
-"""The kernels that can be derived for a region: its lowerings, their schedules, and first guesses among them."""
+"""The kernels that can be derived for a score matrix: its lowerings, their schedules, and first guesses among them."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from torch_kband.formula.nodes import Reduce
-from torch_kband.kernel.plan import Kernel
 from torch_kband.lift.lifter import lift
 from torch_kband.lower import chunked, streamed
 from torch_kband.lower.columns import needs_survey
+from torch_kband.lower.drafting import Drafting
 from torch_kband.lower.factorise import factorise
 from torch_kband.lower.mask import find_mask
 from torch_kband.lower.pairwise import recognise
-from torch_kband.lower.precision import Arithmetic
-from torch_kband.lower.schedule import Schedule, Work
+from torch_kband.lower.schedule import Schedule
 from torch_kband.lower.writer import KernelDraft, tile_size
 from torch_kband.region.graph import Region
 
@@ -43,15 +42,14 @@ _CHUNKED_STARTS = (
 _COLUMN_BYTES, _ROW_BYTES = 128 * 1024, 64 * 1024
 
 
-class DerivedSpace:
+class PairwiseSpace(Drafting):
     """Raises `Unsupported` if the region has no kernel."""
 
     def __init__(self, region: Region) -> None:
-        self.region = region
+        super().__init__(region)
         self.shape = shape = recognise(lift(region))
         self.recurrent = factorise(shape)
         self._narrow = region.precision.itemsize == 2
-        self._drafts: dict[Schedule, KernelDraft] = {}
         self._values = tile_size(shape.channel.extent) if shape.channel else 16
         dots = (node for sweep in shape.sweeps for node in sweep.weight.walk() if isinstance(node, Reduce))
         self._features = sum(tile_size(dot.index.extent) for dot in set(dots))
@@ -103,21 +101,11 @@ class DerivedSpace:
                 choices["scan_by_dot"] = (False, True)
         return choices
 
-    def _draft(self, schedule: Schedule) -> KernelDraft:
-        if schedule not in self._drafts:
-            draft = KernelDraft(Arithmetic(self._narrow, self.region.allow_tf32, schedule.exact_dots))
-            if schedule.lowering == "chunked" and self.recurrent:
-                chunked.write(draft, self.recurrent, schedule)
-            else:
-                streamed.write(draft, self.shape, schedule)
-            self._drafts[schedule] = draft
-        return self._drafts[schedule]
-
-    def build(self, schedule: Schedule) -> Kernel:
-        return self._draft(schedule).kernel()
-
-    def work(self, schedule: Schedule) -> Work:
-        return self._draft(schedule).work(self.region)
+    def _write(self, draft: KernelDraft, schedule: Schedule) -> None:
+        if schedule.lowering == "chunked" and self.recurrent:
+            chunked.write(draft, self.recurrent, schedule)
+        else:
+            streamed.write(draft, self.shape, schedule)
 
     @property
     def length(self) -> int:

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from torch_kband.formula import integers
 from torch_kband.formula.nodes import Const, Expr, Index, Load, Named, Output
 from torch_kband.lower.frame import Place, fixed_width
-from torch_kband.lower.independence import Walk, padded_size
-from torch_kband.lower.state_frame import TIME, StateFrame
+from torch_kband.lower.steps.independence import Walk, padded_size
+from torch_kband.lower.steps.state_frame import TIME, StateFrame
 from torch_kband.tile.program import Axis, Value
 
 

@@ -1,0 +1,1 @@
+"""Nodes that hide a function: marked ones, custom ops and scans."""

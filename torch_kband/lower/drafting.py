@@ -1,0 +1,36 @@
+"""What the spaces of kernels share: each schedule's kernel is written once."""
+
+from abc import ABC, abstractmethod
+
+from torch_kband.kernel.plan import Kernel
+from torch_kband.lower.precision import Arithmetic
+from torch_kband.lower.schedule import Schedule, Work
+from torch_kband.lower.writer import KernelDraft
+from torch_kband.region.graph import Region
+
+
+class Drafting(ABC):
+    def __init__(self, region: Region) -> None:
+        self.region = region
+        self._drafts: dict[Schedule, KernelDraft] = {}
+
+    @abstractmethod
+    def _write(self, draft: KernelDraft, schedule: Schedule) -> None: ...
+
+    def _arithmetic(self, exact_dots: bool = False) -> Arithmetic:
+        return Arithmetic(self.region.precision.itemsize == 2, self.region.allow_tf32, exact_dots)
+
+    def _draft(self, schedule: Schedule) -> KernelDraft:
+        if schedule not in self._drafts:
+            draft = KernelDraft(self._arithmetic(schedule.exact_dots))
+            self._write(draft, schedule)
+            self._drafts[schedule] = draft
+        return self._drafts[schedule]
+
+    def build(self, schedule: Schedule) -> Kernel:
+        return self._draft(schedule).kernel()
+
+    def work(self, schedule: Schedule) -> Work:
+        cost, specs = self._draft(schedule).cost, (*self.region.inputs, *self.region.output_specs)
+        memory = sum(spec.stored_bytes for spec in specs)
+        return Work(memory, cost.moved_bytes, cost.product_flops, cost.pointwise_flops)

@@ -1,0 +1,1 @@
+"""The lowerings that keep any state on chip: stepped and scanned."""
