@@ -8,6 +8,7 @@ import torch
 
 from torch_kband.formula import build, integers, rewrite
 from torch_kband.formula.bounds import bounds
+from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.evaluate import evaluate
 from torch_kband.formula.functions import DTYPES, KEEP_ZERO, MEANING
 from torch_kband.formula.nodes import Const, Index, Load, Op, Output, Tensor
@@ -191,3 +192,12 @@ def test_functions_said_to_keep_zero_do(name):
 def test_a_formula_reads_as_index_notation():
     value = rewrite.reduce("sum", COLUMN, build.exp(load("x", ROW, integers.mirrored(COLUMN, 7))))
     assert show((Output(load("x", ROW, Const(0)), value),)) == "x[i, 0] = sum(exp(x[i, (-_1 + 6)]) for _1 < 7)"
+
+
+@pytest.mark.parametrize(("operation", "parts"), [("mul", rewrite.factors), ("add", rewrite.terms)])
+def test_a_value_combined_with_itself_forty_times_is_refused_at_once(operation, parts):
+    value = build.exp(build.cast(ROW, "float"))
+    for _ in range(40):
+        value = build.apply(operation, value, value)
+    with pytest.raises(Unsupported, match="more than 1,024 parts"):
+        parts(value)

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import count
 
 from torch_kband.formula import build, integers
+from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.nodes import Affine, Const, Expr, Fold, Index, Load, Op, Reduce, Scan
 
 Visit = Callable[[Expr], Expr]
+MAX_PARTS = 1024
 
 
 def rebuilt(expr: Expr, visit: Callable[[Expr], Expr]) -> Expr:
@@ -71,11 +73,18 @@ def _closed(index: Index, body: Expr) -> tuple[Index, Expr]:
     return own, substitute(body, {index: own})
 
 
+def _limited(parts: list[Expr]) -> list[Expr]:
+    """A value that is squared or doubled again and again has exponentially many."""
+    if len(parts) > MAX_PARTS:
+        raise Unsupported(f"a product or sum has more than {MAX_PARTS:,} parts")
+    return parts
+
+
 def factors(expr: Expr, descend: Callable[[Expr], bool] = lambda _: True) -> list[Expr]:
     """Expressions whose product is `expr`. One that `descend` refuses stays whole."""
     match expr:
         case Op("mul", (left, right)) if descend(expr):
-            return factors(left, descend) + factors(right, descend)
+            return _limited(factors(left, descend) + factors(right, descend))
         case Op("div", (left, right)) if descend(expr) and left is not build.ONE:
             return [*factors(left, descend), build.div(build.ONE, right)]
     return [expr]
@@ -112,9 +121,9 @@ def terms(expr: Expr) -> list[Expr]:
     """Expressions whose sum is `expr`."""
     match expr:
         case Op("add", (left, right)):
-            return terms(left) + terms(right)
+            return _limited(terms(left) + terms(right))
         case Op("sub", (left, right)):
-            return terms(left) + [build.scale(-1, term) for term in terms(right)]
+            return _limited(terms(left) + [build.scale(-1, term) for term in terms(right)])
         case Op("mul", (Const(factor), Op("add" | "sub") as inner)):
             return [build.scale(factor, term) for term in terms(inner)]
     return [expr]

@@ -130,7 +130,7 @@ class LoopStage:
         span = span_of(site.nodes, site.device, stops)
         program = self.programs.of_unrolled(span, blocks)
         if not program.loops:
-            raise Kept(Cause.NOT_LIFTED, "its steps are not all alike")
+            raise Kept(Cause.NOT_LIFTED, "its steps are not all alike, or nothing uses what they compute")
         return span, program
 
     def _with_body(self, site: Site, stops: set[Node], blocks: Blocks) -> tuple[Span, Region]:
