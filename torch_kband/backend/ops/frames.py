@@ -26,6 +26,12 @@ _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
 def _guard(source: Any, holds: Callable[[Any], bool], text: str, is_needed: Callable[[], bool] = lambda: True) -> None:
+    own_compile = CompileContext.current_compile_id()
+
+    def passes(value: Any) -> bool:
+        # Dynamo raises if a new guard fails. What compiling itself changed, say by imports, counts from the next call.
+        return holds(value) or (own_compile is not None and CompileContext.current_compile_id() == own_compile)
+
     def kband_reads(builder: Any, guard: Any) -> None:
         if is_needed():
             # Dynamo skips a module's guards while the dicts that it knows of are untouched, unless they lie behind
@@ -36,7 +42,7 @@ def _guard(source: Any, holds: Callable[[Any], bool], text: str, is_needed: Call
                 example_value=object(),  # no module, or its guards would be skipped in turn
                 guard_manager_enum=GuardManagerType.GUARD_MANAGER,
             )
-            manager.add_lambda_guard(holds, [text], None)
+            manager.add_lambda_guard(passes, [text], None)
 
     install_guard(source.make_guard(kband_reads))
 

@@ -7,6 +7,7 @@ one that asks `Reads` for each attribute. So the function depends on `Reads` and
 import builtins
 import dis
 import inspect
+import os
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -202,7 +203,14 @@ class Sandbox:
                 attributes[name] = (*path, name)
             return self.value(attributes[name])
 
+        def variable(_: Any, name: str) -> Any:
+            if self._reads.at((*path, (name,))).kind is Kind.MISSING:
+                raise KeyError(name)
+            return self.value((*path, (name,)))
+
         def forward(name: str) -> Callable[..., Any]:
+            if cls is type(os.environ) and name == "__getitem__":  # one by one, since libraries keep setting others
+                return variable
             if isinstance(getattr(cls, name), types.FunctionType):
                 return lambda x, /, *args, **kwargs: self.value((*path, "__class__", name))(x, *args, **kwargs)
             what = next((step for step in reversed(path) if isinstance(step, str) and step[:2] != "__"), "")
