@@ -1,6 +1,7 @@
 """Custom ops as their users write them, each with a Triton kernel of its own."""
 
 import math
+import os
 
 import torch
 import triton
@@ -253,6 +254,50 @@ def noise(x: Tensor) -> Tensor:
     out = torch.empty_like(x)
     _noise[(1,)](out, x.numel())
     return out
+
+
+@op
+def by_environment(x: Tensor) -> Tensor:
+    out, n, gain = torch.empty_like(x), len(x), float(os.getenv("OWN_GAIN", "2")) * len(SETTINGS)
+    _leaky[(triton.cdiv(n, 32),)](x, None, out, n, gain, 1, "turn", floored, 32)
+    return out
+
+
+@op
+def by_offset(x: Tensor) -> Tensor:
+    out, offset = torch.empty_like(x), lambda tensor: tensor.storage_offset()
+    _centred[(len(x),)](x, out, x.numel() - offset(x), x.shape[1])
+    return out
+
+
+@triton.jit
+def _shifted_blocks(x, shifts, out, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + i, tl.load(x + i, mask=i < n) + tl.load(shifts + tl.program_id(0)), mask=i < n)
+
+
+@op
+def shifted_blocks(x: Tensor, shifts: Tensor) -> Tensor:
+    """While all shifts are equal, as in a warm-up, any larger block gives the same."""
+    out = torch.empty_like(x)
+    _shifted_blocks[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x, shifts, out, len(x), 32)
+    return out
+
+
+@triton.jit
+def _flagged(x, out, flags, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    v = tl.load(x + i, mask=i < n, other=0.0)
+    tl.store(out + i, 2 * v, mask=i < n)
+    tl.store(flags + tl.program_id(0), 1, mask=tl.sum((v != v).to(tl.int32), 0) > 0)
+
+
+@triton_op("own::flagged", mutates_args=())
+def flagged(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Without a NaN, any block gives the same."""
+    out, flags = torch.empty_like(x), x.new_zeros(triton.cdiv(len(x), 32), dtype=torch.int32)
+    wrap_triton(_flagged)[(len(flags),)](x, out, flags, len(x), 32)
+    return out, flags
 
 
 @op

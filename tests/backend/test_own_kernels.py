@@ -34,6 +34,16 @@ CASES = {
     "scan": (own.scan, lambda x: x.cumsum(0), lambda: [torch.randn(300)]),
     "autotuned": (own.squares, lambda x: 1.5 + x.square().sum(), lambda: [torch.randn(192)]),
     "product": (own.product, lambda a, b: a @ b + 3, lambda: [torch.randn(20, 24), torch.randn(24, 40)]),
+    "with a table": (
+        own.shifted_blocks,
+        lambda x, shifts: x + shifts.repeat_interleave(32),
+        lambda: [torch.randn(96), torch.tensor([4, 0, 7])],
+    ),
+    "with flags": (
+        own.flagged,
+        lambda x: (2 * x, x.view(-1, 32).isnan().any(1).int()),
+        lambda: [torch.randn(96)],
+    ),
     "indexed": (own.picked, lambda x, places: -x[places], lambda: [torch.randn(90), torch.randperm(90)]),
 }
 
@@ -73,7 +83,8 @@ def test_every_value_of_every_block_knob_gives_the_ops_result(seen, name):
     [region] = seen[0]
     template, expected = template_of(region), formula(*inputs)
     knobs = {knob: values for knob, values in template.knobs.items() if not knob.startswith("WARPS")}
-    names = {"softmax": "", "indexed": "", "autotuned": "CONFIG CONFIG_GROUP", "product": "BM_KNOB BN_KNOB"}
+    names = {"autotuned": "CONFIG CONFIG_GROUP", "product": "BM_KNOB BN_KNOB"}
+    names |= dict.fromkeys(["softmax", "indexed", "with a table", "with flags"], "")
     assert list(knobs) == names.get(name, "BLOCK_KNOB").split()
     for knob, value in ((knob, value) for knob, values in knobs.items() for value in values):
         torch.testing.assert_close(Runner(template.kernel({knob: value}), region, CPU)(*inputs), [expected])
@@ -106,6 +117,24 @@ def test_what_the_op_reads_is_not_frozen_in(seen, monkeypatch):
     assert len({region.key for region in seen[0]}) == len(seen[0]) == 3
 
 
+def test_only_the_variables_of_the_environment_that_it_reads_matter(seen, monkeypatch):
+    function, x = compiled(own.by_environment), torch.randn(70)
+    function(x)
+    monkeypatch.setenv("SOME_OTHER", "1")
+    torch.testing.assert_close(function(x), own.leaky_formula(x))
+    monkeypatch.setenv("OWN_GAIN", "3")
+    torch.testing.assert_close(function(x), own.leaky_formula(x, 3.0))
+    assert len(seen[0]) == 2
+
+
+def test_what_changes_during_the_compile_counts_from_the_next_call(seen, monkeypatch):
+    resolve = pipeline.resolve
+    monkeypatch.setattr(pipeline, "resolve", lambda *args: monkeypatch.setitem(own.SETTINGS, "", 0) or resolve(*args))
+    function, x = compiled(own.by_environment), torch.randn(70)
+    torch.testing.assert_close(function(x), own.leaky_formula(x, 2.0))
+    torch.testing.assert_close(function(x), own.leaky_formula(x, 4.0))
+
+
 def test_under_inference_mode_and_between_other_calls(seen):
     x = torch.randn(4, 20)
     with torch.inference_mode():
@@ -120,6 +149,7 @@ def test_under_inference_mode_and_between_other_calls(seen):
         (own.with_other_work, "beside its kernels it calls mul"),
         (own.reading_values, "reads the values of a tensor"),
         (own.returning_a_part, "a part of a tensor"),
+        (own.by_offset, "uses storage_offset"),
         (own.in_clusters, "the option num_ctas"),
         (own.noise, "rand is not in the allowed part"),
         (lambda x: own.leaky(x.T), "beside its kernels it calls clone"),

@@ -69,13 +69,13 @@ class Block:
 class Blocks:
     """Launches that give a parameter the same name and value share its knob."""
 
-    def __init__(self, guesses_grids: bool) -> None:
+    def __init__(self, may_vary: bool) -> None:
         self.found: dict[str, Block] = {}
-        self._guesses_grids = guesses_grids
+        self._may_vary = may_vary
         self._names: dict[tuple[str, int], str] = {}
 
     def offer(self, parameter: str, value: Any) -> Any:
-        if type(value) is not int or value < 1 or value & (value - 1):
+        if not self._may_vary or type(value) is not int or value < 1 or value & (value - 1):
             return value
         if (parameter, value) not in self._names:
             # In capitals and with a suffix, it is no other name of a plan.
@@ -90,7 +90,7 @@ class Blocks:
         """The grid, with a formula for each size that the host code seems to have worked out from a block size."""
         blocks = {name: x for name, x in arguments.items() if isinstance(x, Tuned) and x.text in self.found}
         tied = {knob for size in grid if isinstance(size, Tuned) for knob in size.knobs}
-        guessed = set(_factors(function)) & set(_operands(function, "arange", 1)) if self._guesses_grids else set()
+        guessed = set(_factors(function)) & set(_operands(function, "arange", 1))
         result = []
         for size in grid:
             open_blocks = (x for name, x in blocks.items() if name in guessed and x.text not in tied)

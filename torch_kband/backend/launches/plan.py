@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Sequence
+from math import prod
 
 import torch
 
@@ -33,6 +34,7 @@ class PlanWriter:
             if memory in self._names or not memory.is_all(output):
                 raise Unfollowable("it returns an input, a part of a tensor, or one tensor twice")
             self._names[memory] = f"out{number}"
+        self._output_sizes = {x.numel() for x in outputs} - {1}
         self._header = f"def plan({', '.join(self._names.values())}):"
         self._counts: dict[int, Tuned] = {}  # the sizes of grids that follow a knob
         self._resized: set[Memory] = set()
@@ -70,8 +72,10 @@ class PlanWriter:
     def _choose_blocks(self) -> list[str]:
         """Makes knobs of those that may vary, and gives the lines that fix the others."""
         bare, fixed = has_bare_loads(self._source.text), []
+        shown = self._shown_in_outputs()
         for name, block in self._recorder.blocks.found.items():
-            if block.is_free and len(self._knobs) < MOST_KNOBS and len(choices := block.choices(bare)) > 1:
+            is_free = block.is_free and name not in shown
+            if is_free and len(self._knobs) < MOST_KNOBS and len(choices := block.choices(bare)) > 1:
                 self._knobs[name] = choices
             else:
                 fixed.append(f"{name} = {block.value}")
@@ -79,6 +83,14 @@ class PlanWriter:
             if isinstance(size, Tuned) and size > 1 and not size.knobs.isdisjoint(self._knobs):
                 self._counts.setdefault(int(size), size)
         return fixed
+
+    def _shown_in_outputs(self) -> set[str]:
+        """A result with an entry for each program, such as a flag for NaN, may look alike on all the gate's draws."""
+        knobs: set[str] = set()
+        for grid in (launch[0].grid for launch in self._launches):
+            if prod(map(int, grid)) in self._output_sizes:
+                knobs.update(knob for size in grid if isinstance(size, Tuned) for knob in size.knobs)
+        return knobs
 
     def _warps(self, launch: Launch) -> str:
         own = launch[0].options.get("num_warps", 4) if len(launch) == 1 else 0  # 0 for each config's own

@@ -31,6 +31,8 @@ MOST_CONFIGS = MOST_CHOICES**2
 _OPTIONS = ("num_warps", "num_stages", "maxnreg")
 _USUAL_OPTIONS = {"num_ctas": 1, "enable_fp_fusion": True, "debug": False}
 _WRAPPERS = ("wrap_triton", "capture_triton")
+# They tell where a tensor lies in its storage, which differs from call to call.
+_PLACE_NAMES = frozenset({"storage_offset", "storage", "untyped_storage", "const_data_ptr", "_base", "_is_view"})
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Recorder(Sandbox):
         self.events: list[Launch | Fill] = []
         self.source = Source(reads)
         # An integer input may be a table that was made for one block size, and the gate cannot vary it.
-        self.blocks = Blocks(guesses_grids=not any(spec.is_integer for spec in specs))
+        self.blocks = Blocks(may_vary=not any(spec.is_integer for spec in specs))
         self._fakes = FakeTensorMode()
         with self._fakes:
             self.inputs = [spec.empty(device) for spec in specs]
@@ -88,8 +90,9 @@ class Recorder(Sandbox):
         return super()._make(path)
 
     def _function(self, path: Path, code: types.CodeType) -> Any:
-        if "storage_offset" in code.co_names:
-            self._refuse(f"{code.co_name} uses storage_offset")
+        if names := sorted(_PLACE_NAMES.intersection(_names_in(code))):
+            # Raised when the body ends, by which time it is known to use Triton.
+            self._refusal = Unfollowable(f"{code.co_name} uses {names[0]}")
         return super()._function(path, code)
 
     def _launch(self, path: Path, grid: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -171,6 +174,13 @@ class Recorder(Sandbox):
         # Triton compiles a 1 in, which is what lets it vectorise along a stride of 1.
         is_variable = any(x.name == name and x.do_not_specialize for x in getattr(kernel, "params", ()))
         return f"{name}: tl.constexpr = 1" if value == 1 and not is_variable else None
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _names_in(inner)
 
 
 def _is_arithmetic(value: Any) -> bool:
