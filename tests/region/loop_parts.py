@@ -1,6 +1,6 @@
 """Regions with a loop, each put together from what comes before it, one step, and what comes after."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -38,8 +38,8 @@ class Parts:
         loop = Loop(body, *groups, len(sequences[0])).step
         tail = trace_region(self.after, [spec.empty(inputs[0].device) for spec in loop.results])
         refs = [Ref(len(head.specs) + number) for number in range(len(tail.specs))]
-        moved = [replace(x, arguments=tuple((k, renumbered(v, refs)) for k, v in x.arguments)) for x in tail.steps]
-        return Region(head.inputs, (*head.steps, loop, *moved), renumbered(tail.outputs, refs))
+        outputs = tuple(refs[ref.number] for ref in tail.outputs)
+        return Region(head.inputs, (*head.steps, loop, *renumbered(tail.steps, refs)), outputs)
 
 
 def in_time(*tensors):

@@ -141,6 +141,10 @@ def line_of(node: Node) -> Line | None:
     return Line(frames[-1][0], int(frames[-1][1]), frames[-1][2].strip()) if frames else None
 
 
+def line_text(node: Node) -> str:
+    return str(line_of(node) or "unknown line")
+
+
 def trace_to(line: str) -> str | None:
     """A stack trace of which `line_of` gives this line."""
     parts = re.fullmatch(r"(.*?):(\d+)(?:: (.*))?", line, re.DOTALL)

@@ -43,7 +43,7 @@ def replace_regions(job: Job) -> list[RegionReport]:
 
 def _attempt(candidate: Candidate, operations: list[Operation], shares: Shares, ledger: Ledger) -> None:
     job, device = ledger.job, dynamo.example(candidate.seed.node).device
-    with ledger.attempt(str(dynamo.line_of(candidate.seed.node) or "unknown line")) as attempt:
+    with ledger.attempt(dynamo.line_text(candidate.seed.node)) as attempt:
         ledger.check_device(device)
         if device.type == "cuda" and candidate.cost < MIN_ELEMENTS:
             subject = "its operations read" if candidate.unlifted else "its score matrix has"

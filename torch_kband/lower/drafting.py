@@ -31,6 +31,5 @@ class Drafting(ABC):
         return self._draft(schedule).kernel()
 
     def work(self, schedule: Schedule) -> Work:
-        cost, specs = self._draft(schedule).cost, (*self.region.inputs, *self.region.output_specs)
-        memory = sum(spec.stored_bytes for spec in specs)
-        return Work(memory, cost.moved_bytes, cost.product_flops, cost.pointwise_flops)
+        cost = self._draft(schedule).cost
+        return Work(self.region.stored_bytes, cost.moved_bytes, cost.product_flops, cost.pointwise_flops)

@@ -30,7 +30,7 @@ class _Opener:
     def copy(self, region: Region, inputs: list[Ref]) -> list[Ref]:
         refs = list(inputs)
         for step in region.steps:
-            step = replace(step, arguments=tuple((name, renumbered(value, refs)) for name, value in step.arguments))
+            [step] = renumbered([step], refs)
             refs += self._one_step(loop) if (loop := step.loop) else self._add(step)
         return [refs[ref.number] for ref in region.outputs]
 

@@ -1,7 +1,7 @@
 """An ATen graph with no tensor data in it. It runs straight through, and a whole loop is one of its steps."""
 
 import hashlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -89,6 +89,10 @@ class Step:
     def loop(self) -> "Loop | None":
         return Loop(**dict(self.arguments)) if self.name == LOOP else None
 
+    def reading(self, renamed: Callable[[Ref], Ref]) -> "Step":
+        """The same call, where its operands have other numbers."""
+        return replace(self, arguments=tuple((name, _renumbered(value, renamed)) for name, value in self.arguments))
+
     def refs(self) -> Iterator[Ref]:
         for _, value in self.arguments:
             yield from (item for item in (value if isinstance(value, tuple) else (value,)) if isinstance(item, Ref))
@@ -152,6 +156,11 @@ class Region:
         return hashlib.sha256(repr(self).encode()).hexdigest()
 
     @property
+    def stored_bytes(self) -> int:
+        """Of its inputs and outputs."""
+        return sum(spec.stored_bytes for spec in (*self.inputs, *self.output_specs))
+
+    @property
     def loops(self) -> list[Loop]:
         return [loop for step in self.steps if (loop := step.loop)]
 
@@ -193,15 +202,18 @@ def chained(
         if call not in made:
             own = len(part.specs) - len(part.inputs)
             refs = made[call] = [values[operand] for operand in operands] + [Ref(count + n) for n in range(own)]
-            for step in part.steps:
-                steps.append(replace(step, arguments=tuple((k, renumbered(v, refs)) for k, v in step.arguments)))
+            steps += renumbered(part.steps, refs)
             count += own
         values.append(made[call][part.outputs[0].number])
     allow_tf32 = any(part.allow_tf32 for part, _ in parts)
     return Region(tuple(inputs), tuple(steps), tuple(values[output] for output in outputs), allow_tf32)
 
 
-def renumbered(value: Any, refs: Sequence[Ref]) -> Any:
+def renumbered(steps: Sequence[Step], refs: Sequence[Ref]) -> list[Step]:
+    return [step.reading(lambda ref: refs[ref.number]) for step in steps]
+
+
+def _renumbered(value: Any, renamed: Callable[[Ref], Ref]) -> Any:
     if isinstance(value, tuple):
-        return tuple(renumbered(item, refs) for item in value)
-    return refs[value.number] if isinstance(value, Ref) else value
+        return tuple(_renumbered(item, renamed) for item in value)
+    return renamed(value) if isinstance(value, Ref) else value

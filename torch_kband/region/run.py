@@ -138,7 +138,11 @@ def _emitted(graph: torch.fx.Graph, region: Region, inputs: list[Node], device: 
     nodes = list(inputs)
     for step in region.steps:
         if loop := step.loop:
-            nodes.extend(_unrolled(graph, loop, [nodes[ref.number] for ref in step.refs()], device))
+            operands, body = (
+                [nodes[ref.number] for ref in step.refs()],
+                partial(_emitted, graph, loop.body, device=device),
+            )
+            nodes.extend(unrolled(loop, operands, body, lambda operator, *args: graph.call_function(operator, args)))
             continue
         args, kwargs = call_arguments(step, lambda ref: nodes[ref.number], device)
         node = graph.call_function(step_operator(step), tuple(args), kwargs)
@@ -149,13 +153,15 @@ def _emitted(graph: torch.fx.Graph, region: Region, inputs: list[Node], device: 
     return [nodes[ref.number] for ref in region.outputs]
 
 
-def _unrolled(graph: torch.fx.Graph, loop: Loop, operands: list[Node], device: torch.device) -> list[Node]:
+def unrolled(
+    loop: Loop, operands: list[Node], body: Callable[[list[Node]], list[Node]], call: Callable[..., Node]
+) -> list[Node]:
+    """As `in_turn`, but as nodes of a graph. `call(operator, *arguments)` adds one."""
     aten, count, fixed = torch.ops.aten, len(loop.carries), len(loop.carries) + len(loop.sequences)
     carries, rows = operands[:count], []
     for t in range(loop.length):
-        slices = [graph.call_function(aten.select.int, (x, 0, t)) for x in operands[count:fixed]]
-        results = _emitted(graph, loop.body, [*carries, *slices, *operands[fixed:]], device)
+        results = body([*carries, *(call(aten.select.int, x, 0, t) for x in operands[count:fixed]), *operands[fixed:]])
         carries = results[:count]
         rows.append(results[count:])
-    stacked = [graph.call_function(aten.stack.default, (list(column),)) for column in zip(*rows)]
-    return [graph.call_function(aten.contiguous.default, (x,)) for x in (*carries, *stacked)]
+    stacked = [call(aten.stack.default, list(column)) for column in zip(*rows)]
+    return [call(aten.contiguous.default, x) for x in (*carries, *stacked)]

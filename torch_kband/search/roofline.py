@@ -55,10 +55,9 @@ def signature(work: Work, milliseconds: float, peaks: Peaks) -> Signature:
 
 def work_as_written(region: Region) -> Work:
     """The region's operations as they stand, fused into one pass over its inputs and outputs."""
-    memory = sum(spec.stored_bytes for spec in (*region.inputs, *region.output_specs))
     others = (step for step in region.steps if step.name not in PRODUCTS and not is_view(step))
     pointwise = sum(math.prod(step.results[0].shape) for step in others)
-    return Work(memory, memory, region.product_flops, pointwise)
+    return Work(region.stored_bytes, region.stored_bytes, region.product_flops, pointwise)
 
 
 def memory_floor(region: Region, peaks: Peaks) -> float:

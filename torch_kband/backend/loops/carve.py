@@ -51,9 +51,8 @@ class Core:
 def cores(flow: Flow, loop: int, taken: Collection[int] = ()) -> list[Core]:
     """From the largest to the bare loop. `taken` holds the steps of the cores of earlier loops."""
     carver = _Carver(flow, loop, taken)
-    found = (carver.core(before, after) for before, after in (*_REACHES, (_NONE, _NONE)))
-    unique = {core.region.key: core for core in found}
-    bare = unique.pop(carver.core(_NONE, _NONE).region.key)
+    found, bare = [carver.core(before, after) for before, after in _REACHES], carver.core(_NONE, _NONE)
+    unique = {core.region.key: core for core in found if core.region.key != bare.region.key}
     return [*unique.values(), bare]
 
 

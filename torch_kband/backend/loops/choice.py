@@ -14,7 +14,7 @@ def choose(cores: list[Core], is_cached: Callable[[Region], bool]) -> Core:
     """The largest that derives, unless a little less lets the loop run on tensor cores. If none does, the largest."""
     best: Core | None = None
     for core in cores:
-        if best and _traffic(core.region) > _MORE_TRAFFIC * _traffic(best.region):
+        if best and core.region.stored_bytes > _MORE_TRAFFIC * best.region.stored_bytes:
             continue
         if not best and is_cached(core.region):
             return core
@@ -33,7 +33,3 @@ def _best_lowering(region: Region) -> str | None:
         return derive(region).starts()[0].lowering
     except Unsupported:
         return None
-
-
-def _traffic(region: Region) -> int:
-    return sum(spec.stored_bytes for spec in (*region.inputs, *region.output_specs))

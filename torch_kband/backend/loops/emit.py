@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from operator import getitem
 from typing import Any
 
@@ -13,8 +14,8 @@ from torch_kband.backend import dynamo
 from torch_kband.backend.loops.carve import Core
 from torch_kband.backend.loops.parts import Flow
 from torch_kband.backend.loops.span import Span, same_tensor
-from torch_kband.region.graph import Loop, Ref, Step, TensorSpec
-from torch_kband.region.run import call_arguments, step_operator
+from torch_kband.region.graph import Ref, Step, TensorSpec
+from torch_kband.region.run import call_arguments, step_operator, unrolled
 
 aten = torch.ops.aten
 
@@ -92,7 +93,8 @@ class Emitter:
         for position in sorted(flow.leading_to(refs, values)):
             step, results = flow.region.steps[position], flow.results[position]
             if loop := step.loop:
-                values.update(zip(results, self._unrolled(loop, values)))
+                operands, body = [values[ref] for ref in step.refs()], partial(self._inlined, Flow(loop.body))
+                values.update(zip(results, unrolled(loop, operands, body, self._call)))
             else:
                 used = [part for part, ref in enumerate(results) if flow.readers[ref]]
                 values.update(zip((results[part] for part in used), self._step(step, used, values)))
@@ -103,16 +105,8 @@ class Emitter:
         node = self._call(step_operator(step), *args, **kwargs)
         return [node] if dynamo.is_tensor(node) else [self._call(getitem, node, part) for part in parts]
 
-    def _unrolled(self, loop: Loop, values: Mapping[Ref, Node]) -> list[Node]:
-        flow, carries, rows = Flow(loop.body), [values[ref] for ref in loop.carries], []
-        for t in range(loop.length):
-            slices = [self._call(aten.select.int, values[ref], 0, t) for ref in loop.sequences]
-            inputs = [*carries, *slices, *(values[ref] for ref in loop.shared)]
-            results = self._values(flow, loop.body.outputs, {Ref(number): x for number, x in enumerate(inputs)})
-            carries = results[: len(carries)]
-            rows.append(results[len(carries) :])
-        results = [*carries, *(self._call(aten.stack.default, list(column)) for column in zip(*rows))]
-        return [self._call(aten.contiguous.default, x) for x in results]
+    def _inlined(self, body: Flow, inputs: list[Node]) -> list[Node]:
+        return self._values(body, body.region.outputs, dict(zip(body.inputs, inputs)))
 
     def _finish(self, results: list[Node], memories: set[int]) -> None:
         """Each output gets its old layout and a memory of its own, and the changed inputs their new values."""

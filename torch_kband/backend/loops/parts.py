@@ -1,8 +1,6 @@
 """Building regions from the steps of others."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
 
 from torch_kband.region.graph import Ref, Region, Step, TensorSpec
 
@@ -14,13 +12,7 @@ class Assembly:
 
     def add(self, step: Step, refs: Mapping[Ref, Ref]) -> list[Ref]:
         """Its results. `refs` says what the tensors that it reads are called here."""
-
-        def renamed(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return tuple(map(renamed, value))
-            return refs[value] if isinstance(value, Ref) else value
-
-        self.steps.append(replace(step, arguments=tuple((name, renamed(x)) for name, x in step.arguments)))
+        self.steps.append(step.reading(refs.__getitem__))
         self.count += len(step.results)
         return [Ref(number) for number in range(self.count - len(step.results), self.count)]
 

@@ -82,4 +82,4 @@ def _line_of(nodes: list[Node]) -> str:
             if len(node.all_input_nodes) > 1 and not computed.isdisjoint(calls.read(node)):
                 break
             computed.add(dynamo.memory_of(node))
-    return str(dynamo.line_of(node) or "unknown line")
+    return dynamo.line_text(node)

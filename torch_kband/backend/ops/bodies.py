@@ -40,11 +40,11 @@ def body_of(node: Node) -> Body | None:
     if node.op != "call_function":
         return None
     if isinstance(node.target, torch._ops.HigherOrderOperator) and dynamo.name_of(node) in _SCANS:
-        return Body(_SCANS[dynamo.name_of(node)], str(dynamo.line_of(node) or "unknown line"))
+        return Body(_SCANS[dynamo.name_of(node)], dynamo.line_text(node))
     if isinstance(node.target, torch._ops.OpOverload | FunctionType) and _ATTRIBUTE in vars(node.target):
         return vars(node.target)[_ATTRIBUTE]
     opened = open_custom_op(node)
-    return Body(opened[0], str(dynamo.line_of(node) or "unknown line"), reads=opened[1]) if opened else None
+    return Body(opened[0], dynamo.line_text(node), reads=opened[1]) if opened else None
 
 
 def register(target: Callable[..., Any], body: Body) -> None:

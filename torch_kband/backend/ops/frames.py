@@ -226,7 +226,7 @@ class Frame:
             raise Unfollowable("its sizes keep changing, and fullgraph=True allows no more compiles")
         if any(dynamo.is_symbolic(x.node) for x in operands):
             inputs = (argument.example for argument in self._output.graphargs)
-            if any(getattr(x, "_dynamo_dynamic_indices", None) for x in inputs):
+            if any(map(dynamo.must_stay_dynamic, inputs)):
                 raise Unfollowable("a size is marked dynamic")
         for tensor in (x.example for x in operands):
             for size in (*tensor.shape, *tensor.stride()):

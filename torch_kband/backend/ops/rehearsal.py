@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.utils._pytree import tree_leaves
 
+from torch_kband.backend.dynamo import version_of
 from torch_kband.backend.ops.calls import ORIGINAL, Call, Layout, Output, layout_of
 from torch_kband.backend.ops.frames import Operand
 from torch_kband.backend.ops.reads import Path, Unfollowable
@@ -57,9 +58,9 @@ def check_original(call: Call, twin: Layout, operands: Sequence[Operand]) -> Non
     """The node is laid out like the twin's result, and must be able to hold the original's if the twin is refused."""
     with torch.inference_mode(False), torch.set_grad_enabled(False):
         inputs = [_made_up(x) for x in operands]
-    versions, generators = [x._version for x in inputs], _generator_states(inputs)
+    versions, generators = list(map(version_of, inputs)), _generator_states(inputs)
     result = call.run(ORIGINAL, inputs)
-    if versions != [x._version for x in inputs]:
+    if versions != list(map(version_of, inputs)):
         raise Unfollowable("it writes to an input")
     if not all(map(torch.equal, generators, _generator_states(inputs))):
         raise Unfollowable("it draws random numbers")

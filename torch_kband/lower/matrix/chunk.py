@@ -50,9 +50,6 @@ class Products:
             value = self.tiles("mul", self.tiles.cast(value, "float32") if value.dtype != "float32" else value, factor)
         return value
 
-    def renamed(self, value: Value, names: dict[Axis, Axis]) -> Value:
-        return self.tiles.relabel(value, tuple(names.get(axis, axis) for axis in value.axes))
-
     def exceeds(self, bound: float, *values: Value, already: Value | None) -> Value:
         """1 if all their magnitudes together reach the bound or are NaN, else what was found `already`, or 0."""
         tiles = self.tiles
@@ -98,7 +95,7 @@ class Chunk(Products):
         return tile if is_filled else self.tiles.masked(self.frame.places[key].valid, tile, fill)
 
     def as_columns(self, value: Value) -> Value:
-        return self.renamed(value, {self.rows: self.columns})
+        return self.tiles.renamed(value, {self.rows: self.columns})
 
     def pairs(self, queries: Value, keys: Value) -> Value:
         return self.product(queries, self.as_columns(self.operand(keys)), self.keys)

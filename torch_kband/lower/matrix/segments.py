@@ -62,7 +62,7 @@ class Segments:
             for number, (name, held) in enumerate(state.items()):
                 total = frame.tiles("add", products.times(held, added[f"fade{number}"]), added[name])
                 if name in moved:
-                    held = products.renamed(held, {self._keys: self._middle})
+                    held = frame.tiles.renamed(held, {self._keys: self._middle})
                     total = products.product(moved[name], held, self._middle, total)
                 following[name] = total
             return following

@@ -16,9 +16,9 @@ def square_product(
     chunk: Chunk, left: Value, right: Value, onto: Value | None = None, operands: Operands | None = None
 ) -> Value:
     rows, columns, middle = chunk.rows, chunk.columns, Axis(MIDDLE, "m", chunk.rows.size)
-    right = chunk.renamed(chunk.operand(right, operands), {rows: columns, columns: middle})
-    onto = onto and chunk.renamed(onto, {columns: middle})
-    return chunk.renamed(chunk.product(left, right, columns, onto, operands), {middle: columns})
+    right = chunk.tiles.renamed(chunk.operand(right, operands), {rows: columns, columns: middle})
+    onto = onto and chunk.tiles.renamed(onto, {columns: middle})
+    return chunk.tiles.renamed(chunk.product(left, right, columns, onto, operands), {middle: columns})
 
 
 def inverse(chunk: Chunk, coupling: Blocks) -> Blocks:
