@@ -219,6 +219,10 @@ def _floating(name: str, args: tuple[Expr, ...]) -> Expr | None:
             return scale(1 / divisor, value)
         case "div", (Op("mul", (Const(factor), value)), divisor):
             return scale(factor, div(value, divisor))
+        case "stop", (Op("mul", (Const(factor), value)),):
+            return scale(factor, apply("stop", value))
+        case "stop", (value,) if not value.reads_data or (isinstance(value, Op) and value.name == "stop"):
+            return value
         case "abs", (Op("mul", (Const(factor), value)),):
             return scale(abs(factor), apply("abs", value))
         case "floor" | "ceil" | "trunc" | "int", (Op("mul", (Const(factor), Op("float", (value,)))),):

@@ -12,6 +12,7 @@ _AS_IN_TORCH = (
 
 MEANING: dict[str, Callable[..., torch.Tensor]] = {name: getattr(torch, name) for name in _AS_IN_TORCH} | {
     "join": torch.where,  # a choice that came from concatenation: reductions split at it
+    "stop": lambda x: x,  # no gradient flows through it
     "and": torch.logical_and,
     "or": torch.logical_or,
     "not": torch.logical_not,
@@ -23,6 +24,8 @@ MEANING: dict[str, Callable[..., torch.Tensor]] = {name: getattr(torch, name) fo
 }
 
 # Functions with f(0) = 0.
-KEEP_ZERO = frozenset({"abs", "expm1", "log1p", "sqrt", "tanh", "erf", "sin", "atan", "sinh", "floor", "ceil", "trunc"})
+KEEP_ZERO = frozenset(
+    {"abs", "expm1", "log1p", "sqrt", "tanh", "erf", "sin", "atan", "sinh", "floor", "ceil", "trunc", "stop"}
+)
 
 DTYPES = {"bool": torch.bool, "int": torch.int64, "float": torch.float64}

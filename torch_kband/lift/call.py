@@ -9,6 +9,7 @@ from torch_kband.formula.nodes import Const, Expr, Kind, kind_of
 from torch_kband.region.graph import Ref, Region, Step, TensorSpec
 
 Indices = tuple[Expr, ...]
+DIFFERENTIABLE = "is differentiable"  # an argument that `faithful` adds to each step
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,14 @@ class Call:
     @property
     def kind(self) -> Kind:
         return kind_of(self.result.dtype)
+
+    @property
+    def is_differentiable(self) -> bool:
+        return bool(self.get(DIFFERENTIABLE)) and self.kind == "float"
+
+    def fixed(self, value: Expr) -> Expr:
+        """The same value, through which no gradient flows."""
+        return build.apply("stop", value) if self.is_differentiable else value
 
     def spec(self, source: str | Ref = "self") -> TensorSpec:
         return self.region.specs[(self[source] if isinstance(source, str) else source).number]

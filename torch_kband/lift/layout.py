@@ -12,7 +12,7 @@ from torch_kband.lift.call import Call, rule
 
 @rule("clone", "detach", "alias", "expand", "lift_fresh_copy", remaps=True)
 def same(call: Call) -> Expr:
-    return call.operand()
+    return call.fixed(call.operand()) if call.step.name == "detach" else call.operand()
 
 
 @rule("_to_copy", remaps=True)

@@ -15,8 +15,14 @@ from torch_kband.lift.call import Call, rule
 _KINDS: list[Kind] = ["bool", "int", "float"]
 
 
-def _clamp(value: Expr, low: float, high: float) -> Expr:
-    return apply("minimum", apply("maximum", value, Const(low)), Const(high))
+def _bounded(value: Expr, limit: Expr, is_least: bool, tie: str) -> Expr:
+    """A clamp as a choice. At the limit itself the gradient passes if `tie` is "lt", and does not if it is "le"."""
+    is_past = apply(tie, value, limit) if is_least else apply(tie, limit, value)
+    return choose(any_of([is_past, negate(apply("eq", limit, limit))]), limit, value)
+
+
+def _hard_step(x: Expr) -> Expr:
+    return scale(1 / 6, _bounded(_bounded(add(x, Const(3.0)), ZERO, True, "le"), Const(6.0), False, "le"))
 
 
 def _softplus(x: Expr) -> Expr:
@@ -47,8 +53,8 @@ _OF_FLOAT: dict[str, Callable[[Expr], Expr]] = {
     "log10": lambda x: scale(1 / math.log(10), apply("log", x)),
     "silu": lambda x: mul(x, apply("sigmoid", x)),
     "mish": lambda x: mul(x, apply("tanh", _softplus(x))),
-    "hardsigmoid": lambda x: scale(1 / 6, _clamp(add(x, Const(3.0)), 0.0, 6.0)),
-    "hardswish": lambda x: scale(1 / 6, mul(x, _clamp(add(x, Const(3.0)), 0.0, 6.0))),
+    "hardsigmoid": _hard_step,
+    "hardswish": lambda x: mul(x, _hard_step(x)),
     "log_sigmoid_forward": lambda x: sub(apply("minimum", x, ZERO), _soft_corner(x)),
     "sign": _sign,
     "sgn": _sign,
@@ -180,13 +186,17 @@ def masked_fill(call: Call) -> Expr:
 def clamp(call: Call) -> Expr:
     value, suffix = call.operand(), "_val" if call.step.name == "hardtanh" else ""
     for limit, name in ((f"min{suffix}", "maximum"), (f"max{suffix}", "minimum")):
-        if call.get(limit) is not None:
+        if call.get(limit) is not None and call.is_differentiable:
+            value = _bounded(value, call.operand(limit), name == "maximum", "le" if suffix else "lt")
+        elif call.get(limit) is not None:
             value = apply(name, value, call.operand(limit))
     return value
 
 
 @rule("relu")
 def relu(call: Call) -> Expr:
+    if call.is_differentiable:
+        return _bounded(call.operand(), ZERO, True, "le")
     return apply("maximum", call.operand(), cast(ZERO, call.kind))
 
 

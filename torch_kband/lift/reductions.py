@@ -88,7 +88,7 @@ def extreme(call: Call) -> Expr:
 
 @rule("logsumexp")
 def logsumexp(call: Call) -> Expr:
-    peak = _over(call, "max")
+    peak = call.fixed(_over(call, "max"))
     shift = build.where(build.apply("eq", build.apply("abs", peak), Const(inf)), build.ZERO, peak)
     return build.add(build.apply("log", _over(call, "sum", lambda x: build.exp(build.sub(x, shift)))), shift)
 
@@ -100,15 +100,17 @@ def norm(call: Call) -> Expr:
         return _over(call, "max", lambda x: build.apply("abs", x))
     if order <= 0:
         raise Unsupported(f"a norm of order {order}")
-    return _root(_over(call, "sum", lambda x: _magnitude(x, order)), order)
+    return _root(call, _over(call, "sum", lambda x: _magnitude(x, order)), order)
 
 
 def _magnitude(x: Expr, order: float) -> Expr:
     return build.apply("pow", x if order == 2 else build.apply("abs", x), Const(order))
 
 
-def _root(x: Expr, order: float) -> Expr:
-    return build.apply("pow", x, Const(1 / order))
+def _root(call: Call, x: Expr, order: float) -> Expr:
+    """torch gives a norm of 0 the gradient 0."""
+    root = build.apply("pow", x, Const(1 / order))
+    return build.where(build.apply("eq", x, build.ZERO), build.ZERO, root) if call.is_differentiable else root
 
 
 @rule("var", "std", "var_mean", "std_mean")
@@ -120,7 +122,7 @@ def spread(call: Call) -> Expr:
         return mean
     squares = _over(call, "sum", lambda x: _magnitude(build.sub(x, mean), 2.0))
     variance = build.scale(1 / (_count(call) - call.get("correction", 1)), squares)
-    return variance if call.step.name.startswith("var") else build.apply("sqrt", variance)
+    return variance if call.step.name.startswith("var") else _root(call, variance, 2.0)
 
 
 @rule("native_layer_norm")
@@ -153,10 +155,10 @@ def distance(call: Call) -> Expr:
     inner = rewrite.fresh_index(call.shape("x1")[-1], call.indices)
     left, right = call.read((*batch, row, inner), "x1"), call.read((*batch, column, inner), "x2")
     if call.step.name == "_cdist_forward":
-        return _root(rewrite.reduce("sum", inner, _magnitude(build.sub(left, right), order)), order)
+        return _root(call, rewrite.reduce("sum", inner, _magnitude(build.sub(left, right), order)), order)
     pairs: Sequence[tuple[Expr, Expr]] = ((left, left), (right, right), (build.scale(-2, left), right))
     squared = rewrite.total(rewrite.reduce("sum", inner, build.mul(*pair)) for pair in pairs)
-    return _root(build.apply("maximum", squared, build.ZERO), order)
+    return _root(call, build.apply("maximum", squared, build.ZERO), order)
 
 
 def _along(call: Call) -> tuple[Index, Expr]:
@@ -172,7 +174,7 @@ def safe_softmax(call: Call) -> Expr:
     """A row of -inf gives zeros."""
     inner, score = _along(call)
     score = build.cast(score, "float")
-    peak = rewrite.reduce("max", inner, score)
+    peak = call.fixed(rewrite.reduce("max", inner, score))
     shift = build.where(build.apply("eq", peak, build.MINUS_INFINITY), build.ZERO, peak)
     total = rewrite.reduce("sum", inner, build.exp(build.sub(score, shift)))
     divisor = build.where(build.apply("eq", total, build.ZERO), build.ONE, total)
@@ -182,7 +184,7 @@ def safe_softmax(call: Call) -> Expr:
 @rule("_softmax", "_log_softmax")
 def softmax(call: Call) -> Expr:
     inner, score = _along(call)
-    peak = rewrite.reduce("max", inner, score)
+    peak = call.fixed(rewrite.reduce("max", inner, score))
     total = rewrite.reduce("sum", inner, build.exp(build.sub(score, peak)))
     shifted = build.sub(call.operand(), peak)
     if call.step.name == "_softmax":

@@ -1,33 +1,49 @@
 """From a region to the kernels that can be derived for it."""
 
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 
 from torch_kband.formula.compensation import compensated
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.recurrence import Recurrence
 from torch_kband.lift.recurrence import lift_recurrence
 from torch_kband.lift.running import has_running, lift_running
+from torch_kband.lower.backward.space import derive_backward
+from torch_kband.lower.lowerings import Lowering, LoweringSpace
+from torch_kband.lower.matrix.lowering import Chunked
 from torch_kband.lower.pairwise_space import PairwiseSpace
 from torch_kband.lower.precision import Arithmetic
-from torch_kband.lower.recurrent_space import LOWERINGS, RecurrentSpace
 from torch_kband.lower.schedule import RegionSpace
+from torch_kband.lower.steps.scanned import Scanned
 from torch_kband.lower.steps.stepped import Stepped
 from torch_kband.region.graph import Region
 
+Lowerings = Mapping[str, Callable[[Recurrence, Arithmetic], Lowering]]
+
+# The most promising first, and the most general last.
+LOWERINGS: Lowerings = {"chunked": Chunked, "scanned": Scanned, "stepped": Stepped}
 _NARROW_STEPS = 2**14  # up to which a plain float32 sum cannot drift by a 16-bit rounding
 
 
 def derive(region: Region) -> RegionSpace:
     """Raises `Unsupported` if the region has no kernel."""
+    if region.gradient:
+        return derive_backward(region, region.gradient)
     if region.loops:
-        return RecurrentSpace(region, lift_recurrence(region))
+        return _of_recurrence(region, lift_recurrence(region))
     try:
         return PairwiseSpace(region)
     except Unsupported:
         if has_running(region):
             with suppress(Unsupported):
-                return RecurrentSpace(region, lift_running(region), {**LOWERINGS, "stepped": _without_drift})
+                return _of_recurrence(region, lift_running(region), {**LOWERINGS, "stepped": _without_drift})
         raise
+
+
+def _of_recurrence(region: Region, form: Recurrence, lowerings: Lowerings = LOWERINGS) -> LoweringSpace:
+    bound = {name: partial(make, form) for name, make in lowerings.items()}
+    return LoweringSpace(region, form, bound, (output.target for output in form.outputs))
 
 
 def _without_drift(form: Recurrence, arithmetic: Arithmetic) -> Stepped:

@@ -157,6 +157,8 @@ class Frame:
                 # Triton rounds towards zero.
                 rest = tiles("mod", tiles("add", tiles("mod", self(value), divisor), divisor), divisor)
                 return rest if name == "mod" else tiles("floordiv", tiles("sub", self(value), rest), divisor)
+            case Op("stop", (value,)):
+                return tiles.stop(self(value))
             case Op("where" | "join", args):
                 return tiles("where", *map(self, args))
             case Op(name, args) if expr.kind == "float":

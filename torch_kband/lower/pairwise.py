@@ -68,6 +68,12 @@ class Pairwise:
             ]
         return "\n".join([*lines, "# outputs", show(self.outputs)])
 
+    def stretched(self, length: int) -> dict[int, int]:
+        """For each size that is a length, what it would be with this many rows."""
+        rows = self.row.extent
+        columns = {sweep.column.extent for sweep in self.sweeps} - {rows}
+        return {rows: length} | {extent: length + (7 if extent > rows else -2) for extent in columns}
+
     def running_in(self, sweeps: Iterable[Sweep]) -> list[Running]:
         needed = {name for sweep in sweeps for name in sweep.weight.names()}
         for running in reversed(self.running):
@@ -75,16 +81,17 @@ class Pairwise:
         return [running for running in self.running if running.result in needed]
 
 
-def recognise(formula: Formula, buffer_prefix: str = "buffer") -> Pairwise:
+def recognise(formula: Formula, buffer_prefix: str = "buffer", differentiable: bool = False) -> Pairwise:
+    """If `differentiable`, its derivatives are the formula's too: a maximum that only keeps sums in range has none."""
     formula = axes.with_plain_indices(formula)
     formula = tuple(Output(output.target, prefixes.as_masked_sums(output.value)) for output in formula)
     row = axes.find_row(formula)
     for channel in axes.channel_candidates(formula, row):
         try:
-            return _Reader(formula, row, channel, buffer_prefix).read()
+            return _Reader(formula, row, channel, buffer_prefix, differentiable).read()
         except _NotAChannel:
             continue
-    return _Reader(formula, row, None, buffer_prefix).read()
+    return _Reader(formula, row, None, buffer_prefix, differentiable).read()
 
 
 def buffered(name: str, indices: Iterable[Index], value: Expr, dtype: torch.dtype) -> Output:
@@ -116,13 +123,15 @@ class _NotAChannel(Exception):
 
 
 class _Reader:
-    def __init__(self, formula: Formula, row: Index, channel: Index | None, buffer_prefix: str) -> None:
+    def __init__(
+        self, formula: Formula, row: Index, channel: Index | None, buffer_prefix: str, differentiable: bool
+    ) -> None:
         others = [index for index in axes.output_indices(formula) if index not in (row, channel)]
         self.batch = tuple(Index(f"b{number}", index.extent) for number, index in enumerate(others))
         self.row, self.channel = Index("i", row.extent), channel and Index("e", channel.extent)
         names: dict[Index, Expr] = {**dict(zip(others, self.batch)), row: self.row}
         self.formula = substituted(formula, names | ({channel: self.channel} if channel and self.channel else {}))
-        self.buffer_prefix = buffer_prefix
+        self.buffer_prefix, self.differentiable = buffer_prefix, differentiable
         self.columns: dict[int, Index] = {}
         self.stages: dict[Expr, Output] = {}
         self.running: dict[tuple[Index, str, Expr, bool], Running] = {}
@@ -235,7 +244,11 @@ class _Reader:
         result = rewrite.product([total, *outside, factor])
         if conditions and not all(isinstance(part, Const) for part in (*outside, factor)):
             # The factors that moved out may be NaN in a row that the mask empties, where they were never used.
-            return build.where(build.apply("eq", total, build.ZERO), build.ZERO, result)
+            unused = [build.apply("eq", total, build.ZERO)]
+            if self.differentiable:  # a sum that merely is 0 still has a gradient
+                size = build.apply("abs", rewrite.product([*outside, factor]))
+                unused.append(build.negate(build.apply("lt", size, Const(math.inf))))
+            return build.where(build.all_of(unused), build.ZERO, result)
         return result
 
     def _sum(self, column: Index, live: Expr, weights: list[Expr], values: list[Expr]) -> tuple[Named, Expr]:
@@ -249,13 +262,14 @@ class _Reader:
             rate, score = rewrite.positive_scale(build.where(live, score, build.MINUS_INFINITY))
             peak = self._add("max", column, score, None, self._level(score))
             others = [*weights[:number], *weights[number + 1 :]]
-            weight = build.exp(build.scale(rate, build.sub(score, finite_or_zero(peak.result))))
+            level = build.apply("stop", peak.result) if self.differentiable else peak.result
+            weight = build.exp(build.scale(rate, build.sub(score, finite_or_zero(level))))
             if others:
                 weight = build.where(live, rewrite.product([weight, *others]), build.ZERO)
             # Any other use of the maximum needs its final value, and so a later pass.
             sweep = self._add("sum", column, weight, value, max(peak.level, self._level(*others, *values)))
             self.sweeps["sum", column, weight, value] = replace(sweep, peak=peak.result, rate=rate)
-            largest = build.scale(rate, peak.result)
+            largest = build.scale(rate, level)
             return sweep.result, build.ONE if shift is largest else build.exp(build.sub(largest, shift))
         weight = build.where(live, rewrite.product(weights), build.ZERO)
         return self._add("sum", column, weight, value, self._level(weight, *values)).result, build.ONE

@@ -112,5 +112,4 @@ class PairwiseSpace(Drafting):
         return self.shape.row.extent
 
     def stretched(self, length: int) -> dict[int, int]:
-        columns = {sweep.column.extent for sweep in self.shape.sweeps} - {self.length}
-        return {self.length: length} | {extent: length + (7 if extent > self.length else -2) for extent in columns}
+        return self.shape.stretched(length)

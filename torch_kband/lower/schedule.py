@@ -25,6 +25,12 @@ class Schedule:
     hoist: bool = False  # work that does not read the state goes to a kernel that is parallel over time
     sink: bool = False  # so does work that the state does not need
     side_warps: int = 4  # of those kernels
+    side_rows: int = 64  # the tiles of a backward kernel's second kind of function
+    side_columns: int = 64
+    side_stages: int = 2
+    side_registers: int | None = None
+    apart: bool = False  # gradients that could share a function get one each, so that fewer tiles are live at once
+    two_trips: bool = False  # a backward kernel recomputes the rows' results before it starts on their gradients
     transposed: bool = False  # the state's value channels are the rows of every product
     unroll: bool = False  # each entry along a short axis of the state is a value of its own
 

@@ -54,6 +54,10 @@ class KernelDraft:
     def add_buffer(self, tensor: Tensor, shape: Sequence[str]) -> None:
         self.buffers.append(Buffer(tensor.name, tuple(shape), dtype_name(tensor.spec.dtype)))
 
+    def unused_name(self, stem: str) -> str:
+        taken = {function.name for function in self.functions} | {buffer.name for buffer in self.buffers}
+        return next(name for number in range(len(taken) + 1) if (name := f"{stem}{number or ''}") not in taken)
+
     def kernel(self) -> Kernel:
         return Kernel(triton_source(self.functions), tuple(self.launches), tuple(self.buffers))
 

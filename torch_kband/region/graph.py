@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm", "mv", "dot"})
-LOOP, OWN_KERNEL = "loop", "own kernel"  # the steps that are no ATen calls
+LOOP, OWN_KERNEL, GRADIENT = "loop", "own kernel", "gradient"  # the steps that are no ATen calls
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -48,6 +48,15 @@ class TensorSpec:
     @property
     def is_integer(self) -> bool:
         return not (self.dtype.is_floating_point or self.dtype.is_complex or self.dtype == torch.bool)
+
+    @property
+    def dense(self) -> "TensorSpec":
+        """With its dimensions in the same order in memory, but no gaps and no repeats."""
+        order = [dim for dim, stride in enumerate(self.strides) if stride and self.shape[dim] > 1]
+        moved = iter(sorted(order, key=lambda dim: -self.strides[dim]))
+        outermost_first = [next(moved) if dim in order else dim for dim in range(len(self.shape))]
+        strides = {dim: prod(self.shape[x] for x in outermost_first[n + 1 :]) for n, dim in enumerate(outermost_first)}
+        return TensorSpec(self.shape, tuple(strides[dim] for dim in range(len(self.shape))), self.dtype)
 
     def empty(self, device: torch.device | str) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
@@ -134,6 +143,28 @@ class OwnKernel:
 
 
 @dataclass(frozen=True)
+class Gradient:
+    """The backward pass of a region, as the only step of another. It recomputes what it needs of the forward pass.
+
+    Its inputs are the forward inputs, then a cotangent for each `given` output, laid out as that output is. Its outputs
+    are the gradients of the `wanted` inputs, as autograd gives them.
+    """
+
+    forward: "Region"
+    wanted: tuple[int, ...]
+    given: tuple[int, ...]
+
+    @property
+    def region(self) -> "Region":
+        forward = self.forward
+        inputs = (*forward.inputs, *(forward.output_specs[number] for number in self.given))
+        outputs = tuple(forward.inputs[number].dense for number in self.wanted)
+        refs = tuple(map(Ref, range(len(inputs) + len(outputs))))
+        step = Step(GRADIENT, "", (("gradient", self), ("operands", refs[: len(inputs)])), outputs)
+        return Region(inputs, (step,), refs[len(inputs) :], forward.allow_tf32)
+
+
+@dataclass(frozen=True)
 class Region:
     inputs: tuple[TensorSpec, ...]
     steps: tuple[Step, ...]
@@ -169,8 +200,14 @@ class Region:
         return next((dict(step.arguments)["kernel"] for step in self.steps if step.name == OWN_KERNEL), None)
 
     @property
+    def gradient(self) -> Gradient | None:
+        return next((dict(step.arguments)["gradient"] for step in self.steps if step.name == GRADIENT), None)
+
+    @property
     def product_flops(self) -> int:
         """Of its matrix products, as they stand."""
+        if self.gradient:
+            return 2 * self.gradient.forward.product_flops
         products = ((step, list(step.refs())[-2]) for step in self.steps if step.name in PRODUCTS)
         own = sum(2 * prod(step.results[0].shape) * self.specs[left.number].shape[-1] for step, left in products)
         return own + sum(loop.length * loop.body.product_flops for loop in self.loops)
@@ -178,6 +215,8 @@ class Region:
     @cached_property
     def precision(self) -> torch.dtype:
         """The working precision: the narrowest floating input or matrix operand, never below 16 bits."""
+        if self.gradient:
+            return self.gradient.forward.precision
         graphs = (self, *(loop.body for loop in self.loops))
         products = ((graph, step) for graph in graphs for step in graph.steps if step.name in PRODUCTS)
         operands = [graph.specs[ref.number] for graph, step in products for ref in step.refs()]

@@ -15,17 +15,20 @@ class Strategy:
 
 # The first six names and their resources are KernelBand's. The seventh, and all the moves, are kband's.
 STRATEGIES = {
-    "tiling": Strategy("l2", (("rows",), ("columns",), ("rows", "warps"), ("rows", "columns"))),
+    "tiling": Strategy(
+        "l2", (("rows",), ("columns",), ("rows", "warps"), ("rows", "columns"), ("side_rows",), ("side_columns",))
+    ),
     "vectorization": Strategy("dram", (("warps",), ("side_warps",))),
     "fusion": Strategy(
-        "dram", (("values",), ("values", "warps"), ("segments",), ("values", "segments"), ("hoist",), ("sink",))
+        "dram",
+        (("values",), ("values", "warps"), ("segments",), ("values", "segments"), ("hoist",), ("sink",), ("apart",)),
     ),
     "access layout": Strategy("dram", (("heads_first",), ("transposed",))),
-    "pipeline": Strategy("sm", (("stages",),)),
-    "reordering": Strategy("sm", (("max_registers",),)),
-    "algorithm": Strategy(None, (("scan_by_dot",), ("exact_dots",), ("survey",), ("unroll",))),
+    "pipeline": Strategy("sm", (("stages",), ("side_stages",))),
+    "reordering": Strategy("sm", (("max_registers",), ("side_registers",))),
+    "algorithm": Strategy(None, (("scan_by_dot",), ("exact_dots",), ("survey",), ("unroll",), ("two_trips",))),
 }
-_FOOTPRINT_FIELDS = ("stages", "columns", "rows", "values")
+_FOOTPRINT_FIELDS = ("stages", "columns", "rows", "values", "side_stages", "side_columns", "side_rows")
 
 
 def neighbours(space: Space, schedule: Schedule, strategy: str) -> list[Schedule]:
@@ -52,9 +55,9 @@ def footprint(schedule: Schedule) -> int:
     return schedule.stages * schedule.columns * schedule.rows * schedule.values
 
 
-def arithmetic(schedule: Schedule) -> tuple[str, bool, bool]:
+def arithmetic(schedule: Schedule) -> tuple[str, bool, bool, bool]:
     """Schedules that agree on this round alike, so they tend to share a numeric fault."""
-    return schedule.lowering, schedule.scan_by_dot, schedule.exact_dots
+    return schedule.lowering, schedule.scan_by_dot, schedule.exact_dots, schedule.two_trips
 
 
 def _stepped(

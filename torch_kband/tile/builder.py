@@ -119,6 +119,10 @@ class Builder:
     def relabel(self, value: Value, axes: tuple[Axis, ...]) -> Value:
         return self.make("relabel", (value,), axes, value.dtype)
 
+    def stop(self, value: Value) -> Value:
+        """The same tile, through which no gradient flows."""
+        return self.make("stop", (value,), value.axes, value.dtype)
+
     def renamed(self, value: Value, names: Mapping[Axis, Axis]) -> Value:
         """The same entries along other axes of the same sizes."""
         axes = [names.get(axis, axis) for axis in value.axes]

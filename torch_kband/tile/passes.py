@@ -7,7 +7,7 @@ import torch
 from torch_kband.tile.program import Block, Exit, Loop, Statement, Store, Value, statements
 
 _FREE = frozenset({"constant", "parameter", "expand", "broadcast", "transpose", "relabel"})
-_FREE |= {"permute", "reshape", "split", "join", "part"}
+_FREE |= {"permute", "reshape", "split", "join", "part", "stop"}
 
 
 def remove_dead_code(body: Block) -> None:

@@ -17,7 +17,7 @@ _INFIX |= {"and": ("&", 4), "shift_left": ("<<", 5), "shift_right": (">>", 5), "
 _INFIX |= {"mul": ("*", 7), "div": ("/", 7), "floordiv": ("//", 7), "mod": ("%", 7)}
 _IN_LIBDEVICE = {"tanh", "log1p", "expm1", "pow", "atan", "sinh", "cosh", "rint", "trunc", "sin", "cos"}
 _IN_LIBDEVICE |= {"fast_dividef", "fast_log2f"}
-_ALWAYS_INLINED = {"constant", "parameter", "expand", "transpose", "relabel", "part"}
+_ALWAYS_INLINED = {"constant", "parameter", "expand", "transpose", "relabel", "stop", "part"}
 _RESERVED = {"tl", "triton", "libdevice", "range", "float", *keyword.kwlist}
 
 
@@ -154,7 +154,7 @@ class _Printer:
                 if value.axes
                 else (f"{self._text(value.args[0], 2)} == 0", 1)
             )
-        if value.op == "relabel":
+        if value.op in ("relabel", "stop"):
             return self.spelling[value.args[0]]
         return self._call(value), _ATOM
 

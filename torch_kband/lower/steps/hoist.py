@@ -8,7 +8,7 @@ from torch_kband.formula import rewrite
 from torch_kband.formula.nodes import Expr, Index, Load, Output, Reduce, Tensor
 from torch_kband.formula.recurrence import Recurrence
 from torch_kband.lower.steps.independence import Walk, padded_size
-from torch_kband.lower.steps.state_frame import StateFrame, unused_name
+from torch_kband.lower.steps.state_frame import StateFrame
 from torch_kband.lower.writer import KernelDraft
 from torch_kband.region.graph import TensorSpec
 
@@ -44,7 +44,7 @@ def write_hoisted(draft: KernelDraft, walk: Walk, warps: int) -> Walk:
     for indices in dict.fromkeys(folds.values()):
         stages = []
         for fold in (fold for fold, own in folds.items() if own == indices):
-            buffer = Tensor(unused_name(draft, "hoisted"), _spec(indices), True)
+            buffer = Tensor(draft.unused_name("hoisted"), _spec(indices), True)
             loads[fold] = target = Load(buffer, indices, torch.float32)
             stages.append(Output(target, fold))
             draft.learn_sizes(*walk.targets, fold)
@@ -54,7 +54,7 @@ def write_hoisted(draft: KernelDraft, walk: Walk, warps: int) -> Walk:
         for stage in stages:
             frame.store(stage)
         comment = "Products that do not read the state, for all steps at once."
-        frame.writer.finish(unused_name(draft, "before_steps"), comment, warps)
+        frame.writer.finish(draft.unused_name("before_steps"), comment, warps)
     carries = tuple(replace(carry, update=rewrite.replace(carry.update, loads)) for carry in form.carries)
     outputs = tuple(Output(output.target, rewrite.replace(output.value, loads)) for output in form.outputs)
     return Walk(replace(form, carries=carries, outputs=outputs), walk.independent)

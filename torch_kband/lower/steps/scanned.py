@@ -15,7 +15,7 @@ from torch_kband.lower.schedule import Schedule
 from torch_kband.lower.steps.components import written_out
 from torch_kband.lower.steps.composition import MOST_COUPLED, Composable, levels
 from torch_kband.lower.steps.independence import MAX_STATE, Walk, own_indices, padded_size, power_below, walks
-from torch_kband.lower.steps.state_frame import LANE, StateFrame, lane_sizes, unused_name
+from torch_kband.lower.steps.state_frame import LANE, StateFrame, lane_sizes
 from torch_kband.lower.writer import KernelDraft, cdiv
 from torch_kband.region.graph import TensorSpec
 from torch_kband.tile.builder import named
@@ -140,7 +140,7 @@ class _Pass:
         self._finish("scanned", "A block of time at once: its steps are composed by a scan, and applied to the state.")
 
     def _finish(self, name: str, comment: str) -> None:
-        schedule, name = self.schedule, unused_name(self.draft, name)
+        schedule, name = self.schedule, self.draft.unused_name(name)
         self.frame.writer.finish(name, comment, schedule.warps, self.stages, schedule.max_registers)
 
     def _loop(self, state: State, body: Callable[[Value, State], State]) -> State:
@@ -151,7 +151,7 @@ class _Pass:
     def _keep(self, value: Value, indices: Sequence[Index]) -> Load:
         every, name = (self.segment, *indices), Named("summary", ())
         spec = TensorSpec.contiguous(tuple(index.extent for index in every), torch.float32)
-        stage = Output(Load(Tensor(unused_name(self.draft, "summary"), spec, True), every, torch.float32), name)
+        stage = Output(Load(Tensor(self.draft.unused_name("summary"), spec, True), every, torch.float32), name)
         self.draft.add_stage_buffer(stage)
         self.frame.knowing({name: value}).store_once(stage)
         return stage.target

@@ -45,11 +45,6 @@ def has_matrix(walk: Walk) -> bool:
     return any(len(load.free - {*walk.independent, walk.form.time}) > 1 for load in walk.step_loads)
 
 
-def unused_name(draft: KernelDraft, stem: str) -> str:
-    taken = {function.name for function in draft.functions} | {buffer.name for buffer in draft.buffers}
-    return next(name for number in range(len(taken) + 1) if (name := f"{stem}{number or ''}") not in taken)
-
-
 class StateFrame(Frame):
     """Making one lays out the grid: a program for each block of the indices in `lanes`."""
 

@@ -13,7 +13,7 @@ from torch_kband.lower.steps.block import Block, neighbours
 from torch_kband.lower.steps.components import written_out
 from torch_kband.lower.steps.hoist import hoistable, write_hoisted
 from torch_kband.lower.steps.independence import MAX_STATE, Walk, padded_size, power_below, walks
-from torch_kband.lower.steps.state_frame import SMALLEST_DOT, StateFrame, has_matrix, lane_sizes, unused_name
+from torch_kband.lower.steps.state_frame import SMALLEST_DOT, StateFrame, has_matrix, lane_sizes
 from torch_kband.lower.writer import KernelDraft, cdiv
 from torch_kband.tile.builder import named
 from torch_kband.tile.program import Value
@@ -197,4 +197,4 @@ def _write_walk(draft: KernelDraft, walk: Walk, schedule: Schedule) -> None:
     for final in form.finals:
         last.store_once(final)
     comment = "One step after another, with the state on chip."
-    frame.writer.finish(unused_name(draft, "stepped"), comment, schedule.warps, stages, schedule.max_registers)
+    frame.writer.finish(draft.unused_name("stepped"), comment, schedule.warps, stages, schedule.max_registers)

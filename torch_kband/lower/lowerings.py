@@ -1,22 +1,21 @@
-"""The kernels that can be derived for a recurrence: those of each lowering that applies to it."""
+"""The kernels that can be derived for one formula: those of each lowering that applies to it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 from torch_kband.formula.errors import Unsupported
+from torch_kband.formula.nodes import Load
 from torch_kband.formula.recurrence import Recurrence
 from torch_kband.lower.drafting import Drafting
-from torch_kband.lower.matrix.lowering import Chunked
+from torch_kband.lower.pairwise import Pairwise
 from torch_kband.lower.precision import Arithmetic
 from torch_kband.lower.schedule import Schedule
-from torch_kband.lower.steps.scanned import Scanned
-from torch_kband.lower.steps.stepped import Stepped
 from torch_kband.lower.writer import KernelDraft
 from torch_kband.region.graph import Region
 
 
 class Lowering(Protocol):
-    """Making one from a recurrence raises `Unsupported` if it does not apply."""
+    """Making one raises `Unsupported` if it does not apply."""
 
     def starts(self) -> list[Schedule]: ...
 
@@ -25,28 +24,27 @@ class Lowering(Protocol):
     def write(self, draft: KernelDraft, schedule: Schedule) -> None: ...
 
 
-Lowerings = Mapping[str, Callable[[Recurrence, Arithmetic], Lowering]]
-
-# The most promising first, and the most general last.
-LOWERINGS: Lowerings = {
-    "chunked": Chunked,
-    "scanned": Scanned,
-    "stepped": Stepped,
-}
 _STARTS_OF_A_RUNNER_UP = 3
 
 
-class RecurrentSpace(Drafting):
+class LoweringSpace(Drafting):
     """Raises `Unsupported` if no lowering applies."""
 
-    def __init__(self, region: Region, form: Recurrence, lowerings: Lowerings = LOWERINGS) -> None:
+    def __init__(
+        self,
+        region: Region,
+        form: Recurrence | Pairwise,
+        lowerings: Mapping[str, Callable[[Arithmetic], Lowering]],
+        sized: Iterable[Load],
+    ) -> None:
+        """The most promising lowering comes first. Lengths are read from the tensors of `sized`."""
         super().__init__(region)
-        self.form = form
+        self.form, self._sized = form, tuple(sized)
         self._lowerings: dict[str, Lowering] = {}
         self.refusals: dict[str, str] = {}
         for name, recognise in lowerings.items():
             try:
-                self._lowerings[name] = recognise(form, self._arithmetic())
+                self._lowerings[name] = recognise(self._arithmetic())
                 self.build(self._lowerings[name].starts()[0])
             except Unsupported as error:
                 self._lowerings.pop(name, None)
@@ -65,13 +63,13 @@ class RecurrentSpace(Drafting):
 
     def _write(self, draft: KernelDraft, schedule: Schedule) -> None:
         if schedule.lowering not in self._lowerings:
-            raise Unsupported(f"the {schedule.lowering} lowering does not apply to this recurrence")
-        draft.learn_sizes(*(output.target for output in self.form.outputs))
+            raise Unsupported(f"the {schedule.lowering} lowering does not apply to this formula")
+        draft.learn_sizes(*self._sized)
         self._lowerings[schedule.lowering].write(draft, schedule)
 
     def stretched(self, length: int) -> dict[int, int]:
-        return {self.form.time.extent: length}
+        return self.form.stretched(length) if isinstance(self.form, Pairwise) else {self.length: length}
 
     @property
     def length(self) -> int:
-        return self.form.time.extent
+        return (self.form.row if isinstance(self.form, Pairwise) else self.form.time).extent

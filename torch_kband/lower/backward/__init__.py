@@ -1,0 +1,1 @@
+"""Backward kernels, derived from the same formulas as the forward ones."""

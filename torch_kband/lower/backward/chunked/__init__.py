@@ -1,0 +1,1 @@
+"""The backward kernels of weights that factorise."""

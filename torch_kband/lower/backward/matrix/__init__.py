@@ -1,0 +1,1 @@
+"""The backward kernels of recurrences whose state is a matrix."""

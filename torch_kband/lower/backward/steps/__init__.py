@@ -1,0 +1,1 @@
+"""The backward kernels of the stepped and scanned lowerings."""

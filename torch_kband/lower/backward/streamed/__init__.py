@@ -1,0 +1,1 @@
+"""The backward kernels of any score matrix."""

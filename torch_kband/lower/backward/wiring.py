@@ -1,0 +1,19 @@
+"""How the tensors of a forward formula are named in its backward kernel."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch_kband.formula.nodes import Load, Tensor
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """The forward inputs keep their names. The forward outputs are not in memory."""
+
+    cotangents: Mapping[str, Tensor]  # by the name of a forward output; one that is missing has none
+    gradients: Mapping[str, Tensor]  # by the name of a forward input; one that is missing needs none
+
+    def cotangent(self, target: Load) -> Load | None:
+        """Of the element that a forward formula stores."""
+        tensor = self.cotangents.get(target.tensor.name)
+        return tensor and Load(tensor, target.indices, tensor.spec.dtype)
