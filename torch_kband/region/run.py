@@ -1,7 +1,8 @@
 """Running a region as PyTorch does."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from operator import getitem
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torch_kband.region.graph import Here, Loop, Ref, Region, Step, TorchName
+from torch_kband.region.graph import Gradient, Here, Loop, Ref, Region, Step, TorchName
 
 Function = Callable[[Iterable[torch.Tensor]], list[torch.Tensor]]
 OperatorOf = Callable[[Region, Step], Any]  # for a step in a loop, the region is the body
@@ -68,8 +69,10 @@ def in_turn(loop: Loop, body: Function, tensors: Sequence[torch.Tensor]) -> list
     """The results of a loop over these carries, sequences and shared tensors. It changes no tensor in place."""
     count, fixed = len(loop.carries), len(loop.carries) + len(loop.sequences)
     carries, rows = tensors[:count], []
+    # The gradient of each `x[t]` would be as large as all of x.
+    sequences = [x.unbind() if x.requires_grad and torch.is_grad_enabled() else x for x in tensors[count:fixed]]
     for t in range(loop.length):
-        results = body([*carries, *(x[t] for x in tensors[count:fixed]), *tensors[fixed:]])
+        results = body([*carries, *(x[t] for x in sequences), *tensors[fixed:]])
         carries = results[:count]
         rows.append(results[count:])
     return [*(x.contiguous() for x in carries), *(torch.stack(column).contiguous() for column in zip(*rows))]
@@ -83,9 +86,37 @@ def run(
     run_loop: RunLoop = in_turn,
 ) -> list[torch.Tensor]:
     """Eager results. With `widen`, floating inputs and every inner cast use that dtype instead."""
-    function = _decoded(region, inputs[0].device, widen, operator_of or (lambda _, step: step_operator(step)), run_loop)
+    gradient, operator_of = region.gradient, operator_of or (lambda _, step: step_operator(step))
+    function = _decoded(gradient.forward if gradient else region, inputs[0].device, widen, operator_of, run_loop)
     with torch.no_grad(), _default_dtype(widen or torch.get_default_dtype()):
-        return function(x.to(widen) if widen and x.is_floating_point() else x for x in inputs)
+        widened = (x.to(widen) if widen and x.is_floating_point() else x for x in inputs)
+        return _gradients(gradient, function, list(widened)) if gradient else function(widened)
+
+
+def _gradients(gradient: Gradient, forward: Function, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    count = len(gradient.forward.inputs)
+    # Leaving inference mode also brings autograd back inside a custom op.
+    with torch.inference_mode(False), torch.autocast(inputs[0].device.type, enabled=False):
+        tensors = [x.clone() if x.is_inference() else x.detach() for x in inputs]
+        cotangents = dict(zip(gradient.given, tensors[count:]))
+        found = pulled_back(forward, tensors[:count], gradient.wanted, cotangents)
+    laid_out = (replace(gradient.forward.inputs[n].dense, dtype=x.dtype) for n, x in zip(gradient.wanted, found))
+    return [spec.empty(x.device).copy_(x) for spec, x in zip(laid_out, found)]
+
+
+def pulled_back(
+    function: Function, inputs: Sequence[torch.Tensor], wanted: Sequence[int], cotangents: Mapping[int, torch.Tensor]
+) -> list[torch.Tensor]:
+    """The gradients of the `wanted` inputs, from the cotangents of some outputs. Zeros where none arrives."""
+    with torch.enable_grad():
+        leaves = [x.detach().requires_grad_() if n in wanted else x for n, x in enumerate(inputs)]
+        outputs, sources = function(leaves), [leaves[n] for n in wanted]
+        reached = [n for n in cotangents if outputs[n].requires_grad]
+        if not reached:
+            return [torch.zeros_like(x) for x in sources]
+        ends, seeds = [outputs[n] for n in reached], [cotangents[n] for n in reached]
+        found = torch.autograd.grad(ends, sources, seeds, allow_unused=True)
+    return [torch.zeros_like(x) if grad is None else grad for x, grad in zip(sources, found)]
 
 
 def _decoded(
