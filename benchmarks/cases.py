@@ -31,9 +31,12 @@ class Size:
     dim: int = 64
     dtype: str = "bfloat16"
     device: str = "cuda"
+    backward: bool = False  # a call is the forward pass and then the backward pass
 
     def __str__(self) -> str:
-        return f"{self.batch}x{self.heads}x{self.time}x{self.dim}-{self.dtype}-{self.device}"
+        return (
+            f"{self.batch}x{self.heads}x{self.time}x{self.dim}-{self.dtype}-{self.device}{'-backward' * self.backward}"
+        )
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Who runs a workload: eager, Inductor, kband, and each expert kernel that computes the same function."""
 
 import importlib.util
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 
 from benchmarks import fla_operators, flex
 from benchmarks.cases import GROUP_OF, Case
+from benchmarks.gradients import Step, as_leaves, through
 
 KINDS = ("eager", "inductor", "expert", "kband")
 
@@ -51,14 +52,30 @@ def _for_kband(case: Case) -> Callable[..., Any]:
 
 def enter(case: Case, contender: str) -> Entrant:
     """Does the set-up that is not timed. Compilation waits for the first call."""
+    inputs = _with_gradients(case, case.inputs)
     if contender == "eager":
-        return Entrant(partial(case.fn, *case.inputs))
-    if contender in ("inductor", "kband"):
+        call = partial(case.fn, *inputs)
+    elif contender in ("inductor", "kband"):
         fn = _for_kband(case) if contender == "kband" else case.fn
-        return Entrant(partial(torch.compile(fn, backend=contender, dynamic=False), *case.inputs))
-    if contender == "flex_attention":
-        return Entrant(flex.BUILDERS[case.name](partial(torch.compile, dynamic=False, fullgraph=True), *case.inputs))
-    return Entrant(fla_operators.FAMILIES[case.name].bind(contender, case.inputs), fla_operators.workload_layout)
+        call = partial(torch.compile(fn, backend=contender, dynamic=False), *inputs)
+    elif contender == "flex_attention":
+        call = flex.BUILDERS[case.name](partial(torch.compile, dynamic=False, fullgraph=True), *inputs)
+    else:
+        return _enter_fla(case, contender)
+    return Entrant(Step(call, inputs) if case.size.backward else call)
+
+
+def _with_gradients(case: Case, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return as_leaves(tensors) if case.size.backward else list(tensors)
+
+
+def _enter_fla(case: Case, operator: str) -> Entrant:
+    family, view = fla_operators.FAMILIES[case.name], fla_operators.workload_layout
+    arguments = _with_gradients(case, family.arrange(*case.inputs))
+    call = family.bind(operator, arguments)
+    if case.size.backward:
+        return Entrant(Step(call, arguments, view), partial(through, family.arrange, case.inputs))
+    return Entrant(call, view)
 
 
 def explain_regions(case: Case) -> list[dict[str, Any]]:
@@ -66,5 +83,6 @@ def explain_regions(case: Case) -> list[dict[str, Any]]:
     import torch_kband
 
     fields = ("status", "lowering", "schedule", "reason", "line", "error", "cached", "trials", "seconds")
-    report = torch_kband.explain(_for_kband(case), *case.inputs)
-    return [{name: getattr(region, name) for name in fields} for region in report.regions]
+    with torch.set_grad_enabled(case.size.backward):
+        report = torch_kband.explain(_for_kband(case), *_with_gradients(case, case.inputs))
+    return [{name: region.get(name) for name in (*fields, "backward")} for region in report.to_dict()["regions"]]

@@ -43,9 +43,9 @@ class Family:
     keywords: dict[str, Any] = field(default_factory=dict)
     named: tuple[str, ...] = ()  # the last tensors, where the operators take them in different places
 
-    def bind(self, operator: str, inputs: tuple[Tensor, ...]) -> Callable[[], Any]:
+    def bind(self, operator: str, arguments: list[Tensor]) -> Callable[[], Any]:
+        """The arguments are already arranged."""
         function = getattr(importlib.import_module(f"fla.ops.{self.module}"), operator)
-        arguments = self.arrange(*inputs)
         count = len(arguments) - len(self.named)
         positional, keywords = arguments[:count], dict(zip(self.named, arguments[count:])) | self.keywords
         return lambda: function(*positional, **keywords)

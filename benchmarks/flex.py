@@ -21,8 +21,11 @@ def _band_mask(q: Tensor, window: int | None = None) -> BlockMask:
 
 
 def _decayed_attention(q: Tensor, k: Tensor, v: Tensor, total: Tensor, mask: BlockMask) -> Tensor:
+    # FlexAttention has no gradient for a tensor that is indexed twice.
+    at_keys = total.clone() if total.requires_grad else total
+
     def decay(score: Tensor, batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        return score + total[batch, head, i] - total[batch, head, j]
+        return score + total[batch, head, i] - at_keys[batch, head, j]
 
     return flex_attention(q, k, v, score_mod=decay, block_mask=mask)
 

@@ -30,6 +30,7 @@ def make_parser(command: str, description: str | None, output: str | None) -> ar
     parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default=Size.dtype, help="of the inputs")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", choices=("cuda", "cpu"), default=device, help="of the inputs")
+    parser.add_argument("--backward", action="store_true", help="add the gradients of all inputs to each call")
     parser.add_argument("--cache-dir", type=Path, default=BUILD / "cache", help="holds every compile cache")
     if output:
         parser.add_argument("--output", type=Path, default=BUILD / output, help="the JSON file to write")

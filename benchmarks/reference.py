@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks.cases import GROUP_OF, Case
+from benchmarks.gradients import Step, as_leaves
 
 
 class _WidenedCasts(TorchFunctionMode):
@@ -34,11 +36,22 @@ def in_float64(fn: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
 def float64_result(case: Case) -> Any:
     """The eager function with its inputs, parameters and inner casts widened."""
     fn = copy.deepcopy(case.fn).double() if isinstance(case.fn, torch.nn.Module) else case.fn
+    if case.size.backward:
+        return _float64_step(case, fn)
     if GROUP_OF[case.name] not in ("attention", "transformer"):
         return in_float64(fn, case.inputs)
     # One sequence at a time, so that the float64 score matrices fit. Only the sinks have no batch axis.
     sequences = ([x[b : b + 1] if x.ndim > 1 else x for x in case.inputs] for b in range(case.size.batch))
     return torch.cat([in_float64(fn, inputs) for inputs in sequences])
+
+
+def _float64_step(case: Case, fn: Callable[..., Any]) -> tuple[Tensor, ...]:
+    leaves = as_leaves([x.double() if x.is_floating_point() else x for x in case.inputs])
+    if GROUP_OF[case.name] != "attention":
+        return Step(lambda: in_float64(fn, leaves), leaves)()
+    # The score matrices of one sequence are made again when the backward pass reaches it.
+    sequences = ([x[b : b + 1] if x.ndim > 1 else x for x in leaves] for b in range(case.size.batch))
+    return Step(lambda: torch.cat([checkpoint(in_float64, fn, x, use_reentrant=False) for x in sequences]), leaves)()
 
 
 def relative_error(result: Any, truth: Any) -> float:

@@ -18,6 +18,7 @@ STANDINGS = {
     "over_eager": "x eager call",
     "over_inductor": "x inductor",
     "over_expert": "x expert",
+    "times_expert_memory": "x expert MiB",
     "floor_ms": "floor",
     "times_floor": "x floor",
 }
@@ -50,6 +51,7 @@ def standings(cells: Cells, device: str) -> dict[str, Any]:
         "over_eager": ratio(*(median(cells.get(name, {}), "call_ms") for name in ("eager", "kband"))),
         "over_inductor": ratio(inductor, kband),
         "over_expert": ratio(fastest, kband),
+        "times_expert_memory": ratio(*(cells.get(name or "", {}).get("peak_mib") for name in ("kband", expert))),
         "floor_ms": floor,
         "times_floor": ratio(kband, floor),
     }

@@ -151,3 +151,18 @@ def test_inductor_is_compiled_in_the_warm_up_and_timed_after_it(run, monkeypatch
     assert cell["inductor"]["first_call"]["caches"] == "warm-up"
     assert cell["inductor"]["call_ms"]["median"] > 0
     assert cell["inductor"]["error"] < 1e-5
+
+
+def test_a_backward_run_checks_the_gradients_too(run, monkeypatch):
+    plain = workloads.ALL["windowed_softcap"]
+
+    def with_a_wrong_gradient(q, k, v, sinks):
+        return plain(q, k, v, sinks if sinks.dtype == torch.float64 else 2 * sinks - sinks.detach())
+
+    def error():
+        results = run(side_by_side, "windowed_softcap", "--backward", "--contenders=eager")
+        return results["workloads"]["windowed_softcap"]["contenders"]["eager"]["error"]
+
+    assert error() < 1e-5
+    monkeypatch.setitem(workloads.ALL, "windowed_softcap", with_a_wrong_gradient)
+    assert error() == pytest.approx(1, abs=1e-3)
