@@ -92,13 +92,17 @@ class Builder:
         return self("where", condition, value, fill) if condition else value
 
     def load(self, pointer: Value, dtype: str, mask: Value | None) -> Value:
-        """Masked elements read as zero. No kernel loads what it stores, so loads move like any other value."""
+        """Masked elements read as zero. Loads move like any other value: see `barrier` for what a kernel stores."""
         args = (pointer, self._lined_up(mask, pointer.axes)) if mask else (pointer,)
         return self.make("load", args, pointer.axes, dtype)
 
     def store(self, pointer: Value, value: Value, mask: Value | None) -> None:
         args = (pointer, value, mask) if mask else (pointer, value)
         self._open.statements.append(Store(tuple(self._lined_up(arg, pointer.axes) for arg in args)))
+
+    def barrier(self) -> None:
+        """Orders a program's stores and loads. Only a load whose address varies with a loop stays on its side."""
+        self._open.statements.append(Value("debug_barrier", (), (), "int1", None, self._open, "barrier"))
 
     def exit_if(self, condition: Value) -> None:
         """Outside all loops. Values that are made later are not computed then."""

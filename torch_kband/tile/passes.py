@@ -10,13 +10,17 @@ _FREE = frozenset({"constant", "parameter", "expand", "broadcast", "transpose", 
 _FREE |= {"permute", "reshape", "split", "join", "part", "stop"}
 
 
+def _has_effect(statement: Statement) -> bool:
+    return isinstance(statement, Store | Exit) or (isinstance(statement, Value) and statement.op == "debug_barrier")
+
+
 def remove_dead_code(body: Block) -> None:
     """Keep what a store needs, and the loops and carried values on the way to it."""
     loops = [statement for statement in statements(body) if isinstance(statement, Loop)]
     needs: dict[Statement, list[Statement]] = {}
     for loop in loops:
         needs[loop] = [loop.start, loop.stop]
-        needs |= {inner: [loop, *inner.args] for inner in loop.body.statements if isinstance(inner, Store)}
+        needs |= {inner: [loop, *inner.args] for inner in loop.body.statements if _has_effect(inner)}
         for carry in loop.carries:
             needs[carry.current] = [loop, carry.initial, carry.following]
             needs[carry.final] = [carry.current]
@@ -26,7 +30,7 @@ def remove_dead_code(body: Block) -> None:
                 needs[inner].append(loop)
 
     live: set[Statement] = set()
-    pending: list[Statement] = [x for x in statements(body) if isinstance(x, Store | Exit)]
+    pending: list[Statement] = [x for x in statements(body) if _has_effect(x)]
     while pending:
         statement = pending.pop()
         if statement not in live:
