@@ -18,7 +18,7 @@ def write(draft: KernelDraft, form: Recurrent, schedule: Schedule) -> None:
     writer = Writer(draft)
     grid = [*channel_blocks(shape, schedule.values), *([(segment, 1)] if segment.extent > 1 else [])]
     numbers = writer.spread(grid + [(index, 1) for index in reversed(shape.batch)])
-    tiles, walk = writer.tiles, _Walk(program_frame(writer, shape, numbers, schedule.values), form, size)
+    tiles, walk = writer.tiles, Walk(program_frame(writer, shape, numbers, schedule.values), form, size)
 
     first, stop = tiles.value(0), writer.length(shape.row)
     if segment in numbers:  # a later segment catches up by itself, which costs a fraction of the full step
@@ -39,12 +39,14 @@ def write(draft: KernelDraft, form: Recurrent, schedule: Schedule) -> None:
     writer.finish("chunked", comment, schedule.warps, schedule.stages, schedule.max_registers)
 
 
-class _Walk:
+class Walk:
     """The work on one chunk, given its first row. Its columns start `shift` before that."""
+
+    memory = Memory
 
     def __init__(self, frame: Frame, form: Recurrent, size: int) -> None:
         self.frame, self.tiles, self.form, self.size = frame, frame.tiles, form, size
-        self.shift = 0 if form.lag is None or form.lag == 1 else form.lag
+        self.shift = form.shift
         levels: dict[tuple[Expr, ...], str] = {}  # terms that decay alike share their running maximum
         self.memories: dict[Sweep, list[Memory]] = {sweep: [] for sweep in form.terms}
         for sweep, terms in form.terms.items():
@@ -52,40 +54,59 @@ class _Walk:
                 decay = (term.gap, term.log_step, term.column_log, term.column_live)
                 level = levels.setdefault(decay, f"level{len(levels) or ''}")
                 name = f"{sweep.result.name}_state{number or ''}"
-                self.memories[sweep].append(Memory(name, level, sweep, term, form.shape.row, size))
-        self._all = [memory for group in self.memories.values() for memory in group]
+                self.memories[sweep].append(self.memory(name, level, sweep, term, form.shape.row, size))
+        self.all = [memory for group in self.memories.values() for memory in group]
 
     def empty(self) -> State:
-        return {name: value for memory in self._all for name, value in memory.empty(self.frame).items()}
+        return {name: value for memory in self.all for name, value in memory.empty(self.frame).items()}
 
     def take_in(self, start: Value, state: State) -> State:
-        frame = self._at_columns(start)
-        return {name: value for memory in self._all for name, value in memory.updated(frame, state).items()}
+        frame = self.at_columns(start)
+        return {name: value for memory in self.all for name, value in memory.updated(frame, state).items()}
 
     def step(self, start: Value, state: State) -> State:
-        tiles, shape, column = self.tiles, self.form.shape, self.form.column
-        rows = block_of(self.frame.writer, shape.row, Axis(ROW, "r", self.size), start)
-        frame = self._at_columns(start).at(shape.row, rows)
-        for running in shape.running_in(shape.sweeps):  # they end at the row, so within its chunk
-            terms = frame.padded(running.term, column, 0.0, also=running.result.free)
-            frame = frame.knowing({running.result: tiles.scan("sum", terms, frame.axis(column), reverse=True)})
-        for sweep, (first, *others) in self.memories.items():
-            total = first.read(frame, state)
-            for memory in others:
-                total = tiles("add", total, memory.read(frame, state))
-            if self.form.lag is not None:
-                total = accumulate(frame, sweep, sweep.weight, total)
-            total = tiles.broadcast(total, frame.axes(sweep.result.free))
-            frame = frame.knowing({sweep.result: named(total, sweep.result.name)})
-        for output in shape.outputs:
+        frame = self.at_rows(start)
+        for sweep in self.memories:
+            frame = frame.knowing({sweep.result: self.result(frame, sweep, state)})
+        for output in self.form.shape.outputs:
             frame.store(output)
         return state if self.form.lag is None else self.take_in(start, state)
 
-    def _at_columns(self, start: Value) -> Frame:
-        tiles, writer, column, axis = self.tiles, self.frame.writer, self.form.column, Axis(COLUMN, "c", self.size)
+    def at_rows(self, start: Value) -> Frame:
+        """The frame of the chunk's rows and columns."""
+        tiles, shape, column = self.tiles, self.form.shape, self.form.column
+        rows = self._rows(start)
+        frame = self.at_columns(start).at(shape.row, rows)
+        for running in shape.running_in(shape.sweeps):  # they end at the row, so within its chunk
+            terms = frame.padded(running.term, column, 0.0, also=running.result.free)
+            frame = frame.knowing({running.result: tiles.scan("sum", terms, frame.axis(column), reverse=True)})
+        return frame
+
+    def result(self, frame: Frame, sweep: Sweep, state: State) -> Value:
+        first, *others = self.memories[sweep]
+        total = first.read(frame, state)
+        for memory in others:
+            total = self.tiles("add", total, memory.read(frame, state))
+        if self.form.lag is not None:
+            total = self._with_own_chunk(frame, sweep, total, state)
+        return named(self.tiles.broadcast(total, frame.axes(sweep.result.free)), sweep.result.name)
+
+    def _with_own_chunk(self, frame: Frame, sweep: Sweep, earlier: Value, state: State) -> Value:
+        return accumulate(frame, sweep, sweep.weight, earlier)
+
+    def _rows(self, start: Value) -> Place:
+        return block_of(self.frame.writer, self.form.shape.row, Axis(ROW, "r", self.size), start)
+
+    def at_columns(self, start: Value) -> Frame:
+        column, axis = self.form.column, Axis(COLUMN, "c", self.size)
         # The walk follows the rows, so with fewer columns whole chunks lie past their end.
         if not self.shift and (self.form.lag is None or self.form.shape.row.extent <= column.extent):
-            return self.frame.at(column, block_of(writer, column, axis, start))
-        positions = named(tiles("sub", tiles("add", start, tiles.lanes(axis)), self.shift), "j")
-        valid = tiles("and", tiles("ge", positions, 0), tiles("lt", positions, writer.length(column)))
-        return self.frame.at(column, Place(start, axis, named(valid, "j_valid"), offset=-self.shift))
+            return self.frame.at(column, block_of(self.frame.writer, column, axis, start))
+        return self.frame.at(column, self._anywhere(column, axis, start, self.shift))
+
+    def _anywhere(self, index: Index, axis: Axis, start: Value, shift: int) -> Place:
+        """A block that may pass either end of the index."""
+        tiles = self.tiles
+        positions = named(tiles("sub", tiles("add", start, tiles.lanes(axis)), shift), index.name)
+        valid = tiles("and", tiles("ge", positions, 0), tiles("lt", positions, self.frame.writer.length(index)))
+        return Place(start, axis, named(valid, f"{index.name}_valid"), offset=-shift)

@@ -62,6 +62,11 @@ class Recurrent:
     lag: int | None  # row i sees the columns up to i - lag; None if it sees them all
     terms: dict[Sweep, list[Term]]  # the weights of the columns before a row's own chunk
 
+    @property
+    def shift(self) -> int:
+        """How far a chunk's columns start before its rows."""
+        return 0 if self.lag is None or self.lag == 1 else self.lag
+
 
 def factorise(shape: Pairwise) -> Recurrent | None:
     column = shape.sweeps[0].column

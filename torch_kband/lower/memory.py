@@ -9,7 +9,7 @@ import math
 from torch_kband.formula import build, integers, rewrite
 from torch_kband.formula.nodes import Expr, Index, Named
 from torch_kband.lower.factorise import Term
-from torch_kband.lower.frame import ROW, Frame, Place, State, dot_sides
+from torch_kband.lower.frame import Frame, Place, State, dot_sides
 from torch_kband.lower.pairwise import Sweep, finite_or_zero
 from torch_kband.tile.builder import named
 from torch_kband.tile.program import Axis, Value
@@ -54,9 +54,10 @@ class Memory:
         next_step = rewrite.substitute(self.term.log_step, {column: integers.shifted(column, 1)})
         next_steps = frame.padded(build.where(following, next_step, build.ZERO), column, 0.0)
         next_steps = tiles("where", tiles("lt", tiles.lanes(axis), self.size - 1), next_steps, 0.0)
-        so_far = tiles.relabel(tiles.scan("sum", steps, axis, reverse=False), (Axis(ROW, "r", self.size),))
+        so_far = tiles.scan("sum", steps, axis, reverse=False)
+        reads = self.row in frame.places
         return {
-            self._steps(self.row, self.before): so_far,
+            self._steps(self.row, self.before): tiles.relabel(so_far, (frame.axis(self.row),)) if reads else so_far,
             self._steps(self.last, column): tiles.scan("sum", next_steps, axis, reverse=True),
             self._steps(self.last, self.before): tiles.reduce("sum", steps, axis),
         }
@@ -81,12 +82,17 @@ class Memory:
     def empty(self, frame: Frame) -> State:
         state = {self.level: frame.tiles.value(-math.inf)} if self.level else {}
         if self.sweep.op == "sum":
-            indices = set((self.sweep.value or build.ONE).free - {self.column})
-            if self.term.dot:
-                frame, feature, _, _ = self._features(frame)
-                indices.add(feature)
+            frame, indices = self.layout(frame)
             state[self.name] = frame.tiles.broadcast(0.0, frame.axes(indices))
         return state
+
+    def layout(self, frame: Frame) -> tuple[Frame, list[Index]]:
+        """The indices along the axes of a sum's state, and a frame that places them."""
+        indices = [index for index in (self.sweep.value or build.ONE).free - {self.column} if frame.places[index].axis]
+        if not self.term.dot:
+            return frame, indices
+        frame, feature, _, _ = self._features(frame)
+        return frame, [feature, *indices]
 
     def read(self, frame: Frame, state: State) -> Value:
         """What the earlier columns give the chunk's rows."""
@@ -94,7 +100,10 @@ class Memory:
         frame = self._with_ends(frame)
         exponent = build.add(self._gap(self.row, self.before), term.row_log)
         if self.level:
-            frame, exponent = frame.knowing({level: state[self.level]}), build.add(exponent, level)
+            frame, exponent = (
+                frame.knowing({level: self._as_unit(frame, state[self.level])}),
+                build.add(exponent, level),
+            )
         if self.sweep.op == "max":
             return frame(build.where(term.row_live, exponent, build.MINUS_INFINITY))
         value = state[self.name]
@@ -116,8 +125,9 @@ class Memory:
             old, new = Named("old", ()), Named("new", ())
             frame, fade = frame.knowing({old: state[self.level]}), build.add(fade, old)
             logs = frame.padded(build.where(term.column_live, exponent, build.MINUS_INFINITY), column, -math.inf)
-            after[self.level] = tiles("maximum", frame(fade), tiles.reduce("max", logs, axis))
-            frame = frame.knowing({new: after[self.level]})
+            after = self._raised(frame, state, frame(fade), logs, axis)
+            units = {old: state[self.level], new: after[self.level]}
+            frame = frame.knowing({name: self._as_unit(frame, level) for name, level in units.items()})
             fade, exponent = build.sub(fade, finite_or_zero(new)), build.sub(exponent, finite_or_zero(new))
         if self.sweep.op == "max":
             return after
@@ -136,3 +146,12 @@ class Memory:
         plain = self.sweep.value is not None and scale is build.ONE
         operands = frame.arithmetic.operands(right, self.sweep.value or right, unbounded=not plain)
         return after | {self.name: frame.contract(keys, values, axis, operands, kept)}
+
+    def _raised(self, frame: Frame, state: State, faded: Value, logs: Value, axis: Axis) -> State:
+        """The level after the chunk."""
+        assert self.level
+        return {self.level: frame.tiles("maximum", faded, frame.tiles.reduce("max", logs, axis))}
+
+    def _as_unit(self, frame: Frame, level: Value) -> Value:
+        """A level, as what the state is measured in."""
+        return level

@@ -1,0 +1,111 @@
+"""The forward work on one chunk, in a form that a tape can differentiate."""
+
+import math
+from collections.abc import Iterable
+
+from torch_kband.formula.nodes import Expr, Index, Load
+from torch_kband.lower.backward.chunked.diagonal import flat_on_diagonal
+from torch_kband.lower.backward.tape import Taping
+from torch_kband.lower.chunked import Walk
+from torch_kband.lower.factorise import Recurrent, Term
+from torch_kband.lower.frame import COLUMN, ROW, Frame, Place, State, block_of
+from torch_kband.lower.memory import Memory
+from torch_kband.lower.pairwise import Sweep
+from torch_kband.lower.streamed import accumulate
+from torch_kband.tile.adjoint import Edge
+from torch_kband.tile.builder import Builder
+from torch_kband.tile.program import Axis, Value
+
+
+class ChunkFrame(Taping):
+    def padded(self, expr: Expr, index: Index, fill: float, also: Iterable[Index] = ()) -> Value:
+        """Zero past the end of every index, since the derivatives of a product sum along its other axes."""
+        others = {*expr.free, *also} - {index}
+        value = super().padded(expr, index, fill, others)
+        if fill != 0 or isinstance(expr, Load):
+            return value
+        valid = (place.valid for other, place in self.places.items() if other in others)
+        return self.tiles.masked(self.tiles.all_of(*valid), value, 0.0)
+
+
+def product(tiles: Builder, cotangent: Value, operand: Value, axis: Axis, dot: Value) -> Value:
+    """A loaded cotangent that its own mask has zeroed goes to the tensor cores without passing through registers."""
+    if cotangent.op == "where" and cotangent.args[2].op == "constant" and cotangent.args[2].detail == 0:
+        condition, inner, _ = cotangent.args
+        load = inner.args[0] if inner.op == "cast" else inner
+        if load.op == "load" and len(load.args) == 2 and _conditions(condition) <= _conditions(load.args[1]):
+            cotangent = inner if inner.axes == cotangent.axes else cotangent
+    dtype, precision = ("float32", "tf32") if operand.dtype == "float16" else (operand.dtype, dot.detail)
+    return tiles.dot(tiles.cast(cotangent, dtype), tiles.cast(operand, dtype), axis, precision)
+
+
+def _conditions(mask: Value) -> set[Value]:
+    return {x for part in mask.args for x in _conditions(part)} if mask.op in ("and", "expand") else {mask}
+
+
+def level_has_gradient(sweep: Sweep, term: Term) -> bool:
+    """A sum does not depend on its level, so that gradient is the rounding error of the chunk's other ones.
+
+    It is wanted where those are added up along a running sum: it keeps the errors of all chunks from adding up too.
+    """
+    return sweep.op == "max" or any(load.tensor.is_buffer for load in term.column_log.loads())
+
+
+def _largest(frame: Frame, earlier: Value, count: Value, logs: Value, axis: Axis) -> tuple[Value, Value]:
+    """The maximum of the logs and of `count` earlier entries, and how many reach it. They share its gradient evenly."""
+    assert isinstance(frame, Taping)
+    tiles = frame.tiles
+    top = tiles("maximum", earlier, tiles.reduce("max", logs, axis))
+    stays, hits = tiles("eq", earlier, top), tiles("eq", logs, top)
+    old = tiles("where", stays, count, 0.0)
+    ties = tiles("add", old, tiles.reduce("sum", tiles("where", hits, 1.0, 0.0), axis))
+    if frame.tape:
+        to_earlier = Edge(earlier, lambda g: tiles("mul", g, tiles("div", old, ties)), lambda: (stays,))
+        frame.tape.adjoint.define(top, to_earlier, Edge(logs, lambda g: tiles("div", g, ties), lambda: (hits,)))
+    return top, ties
+
+
+def _ties(memory: Memory) -> str:
+    return f"{memory.level}_ties"
+
+
+class _Memory(Memory):
+    def empty(self, frame: Frame) -> State:
+        return super().empty(frame) | ({_ties(self): frame.tiles.value(0.0)} if self.level else {})
+
+    def _raised(self, frame: Frame, state: State, faded: Value, logs: Value, axis: Axis) -> State:
+        assert self.level
+        return dict(zip((self.level, _ties(self)), _largest(frame, faded, state[_ties(self)], logs, axis)))
+
+    def _as_unit(self, frame: Frame, level: Value) -> Value:
+        return level if level_has_gradient(self.sweep, self.term) else frame.tiles.stop(level)
+
+
+class Chunk(Walk):
+    """It covers every row and every column, also those that meet none of the others."""
+
+    memory = _Memory
+
+    def __init__(self, frame: Frame, form: Recurrent, size: int, columns_first: bool = False) -> None:
+        """The side whose gradients are wanted should come first, so that no computed tile has to be transposed."""
+        super().__init__(frame, form, size)
+        self._ranks = (COLUMN, ROW) if columns_first else (ROW, COLUMN)
+
+    def at_columns(self, start: Value) -> Frame:
+        column, axis = self.form.column, Axis(self._ranks[1], "c", self.size)
+        return self.frame.at(column, self._block(column, axis, start, self.shift))
+
+    def _rows(self, start: Value) -> Place:
+        return self._block(self.form.shape.row, Axis(self._ranks[0], "r", self.size), start, 0)
+
+    def _block(self, index: Index, axis: Axis, start: Value, shift: int) -> Place:
+        if self.form.lag is None or (not self.shift and self.form.shape.row.extent == self.form.column.extent):
+            return block_of(self.frame.writer, index, axis, start)
+        return self._anywhere(index, axis, start, shift)
+
+    def _with_own_chunk(self, frame: Frame, sweep: Sweep, earlier: Value, state: State) -> Value:
+        weight = flat_on_diagonal(sweep.weight, self.form.shape.row, sweep.column)
+        if sweep.op == "sum":
+            return accumulate(frame, sweep, weight, earlier)
+        scores = frame.padded(weight, sweep.column, -math.inf, also=sweep.weight.free)
+        return _largest(frame, earlier, state[_ties(self.memories[sweep][0])], scores, frame.axis(sweep.column))[0]
