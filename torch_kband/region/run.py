@@ -104,6 +104,18 @@ def _gradients(gradient: Gradient, forward: Function, inputs: list[torch.Tensor]
     return [spec.empty(x.device).copy_(x) for spec, x in zip(laid_out, found)]
 
 
+def differentiable(region: Region, device: torch.device) -> Function:
+    """Its calls as they are, in the caller's grad mode."""
+    return _decoded(region, device, None, lambda _, step: step_operator(step), in_turn)
+
+
+def _copied(like: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    """`aten.copy`, which has no derivative."""
+    if torch.is_grad_enabled() and (like.requires_grad or source.requires_grad):
+        return like.clone().copy_(source)
+    return torch.ops.aten.copy.default(like, source, non_blocking)
+
+
 def pulled_back(
     function: Function, inputs: Sequence[torch.Tensor], wanted: Sequence[int], cotangents: Mapping[int, torch.Tensor]
 ) -> list[torch.Tensor]:
@@ -133,7 +145,8 @@ def _decoded(
             body = _decoded(loop.body, device, widen, operator_of, run_loop)
             calls.append((partial(run_loop, loop, body), [list(step.refs())], {}, count))
         else:
-            calls.append((operator_of(region, step), *call_arguments(step, lambda ref: ref, device, widen), count))
+            operator = _copied if step.name == "copy" else operator_of(region, step)
+            calls.append((operator, *call_arguments(step, lambda ref: ref, device, widen), count))
         for number in range(count, count + len(step.results)):
             dying[last.get(number, position)].append(number)
         count += len(step.results)
