@@ -14,7 +14,7 @@ from torch_kband.region.rolling import rolled
 
 def gradient_of(function, inputs, wanted=None, given=None):
     """By default, of every floating input from every floating output."""
-    forward = rolled(function, tuple(map(TensorSpec.of, inputs)), [inputs[0].device] * len(inputs))
+    forward = rolled(function, tuple(map(TensorSpec.of, inputs)), [inputs[0].device] * len(inputs), gradients=True)
     floats = [[n for n, x in enumerate(xs) if x.dtype.is_floating_point] for xs in (inputs, forward.output_specs)]
     return Gradient(
         forward, tuple(floats[0] if wanted is None else wanted), tuple(floats[1] if given is None else given)

@@ -79,3 +79,15 @@ def ungated(interpreted, monkeypatch):
 def standing_in(ungated):
     ungated.stands_in = True
     return ungated
+
+
+@pytest.fixture
+def in_eager(ungated, monkeypatch):
+    """Every region, forward or backward, is replaced by a call that runs it eagerly."""
+
+    def stand_in(request, report, note):
+        ungated.requests.append(request)
+        return StandIn(request.region)
+
+    monkeypatch.setattr(pipeline, "resolve", stand_in)
+    return ungated

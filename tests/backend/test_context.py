@@ -87,11 +87,11 @@ def with_a_detached_part(q, k, v):
 @pytest.mark.parametrize(
     ("function", "outcomes"),
     [
-        (attend, ["gradients"]),
-        (with_a_checkpoint, ["gradients"]),
-        (with_a_frozen_part, [REPLACED, "gradients"]),
-        (with_frozen_weights, ["gradients"]),
-        (with_a_detached_part, ["gradients"]),
+        (attend, [REPLACED]),
+        (with_a_checkpoint, [REPLACED]),
+        (with_a_frozen_part, [REPLACED, REPLACED]),
+        (with_frozen_weights, [REPLACED]),
+        (with_a_detached_part, [REPLACED]),
     ],
 )
 def test_gradients_are_eagers(function, outcomes, ungated):

@@ -366,7 +366,7 @@ def test_a_kept_loop_says_why_and_keeps_its_nodes(backend):
     run(irregular, x, gate)
     run(smooth, x.double(), gate.double())
     run(smooth, x, gate)
-    backend.assert_outcomes("gradients", "dynamic", "dropout", "cannot be lifted", "float64", "says the test")
+    backend.assert_outcomes("says the test", "dynamic", "dropout", "cannot be lifted", "float64", "says the test")
 
 
 @slow

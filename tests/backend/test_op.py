@@ -237,12 +237,12 @@ def test_without_a_gpu_or_the_interpreter_inductor_sees_the_loop(interpreted, mo
     for function in (decayed, op(decayed), op(lambda x: decayed(x), same_as=lambda x: -decayed(x))):
         torch.compile(function, backend="kband")(sequence())
     assert seen[0] == seen[1] == seen[2]
-    torch.compile(op(lambda x: decayed(x)), backend="kband", options={"interpret": True})(sequence(requires_grad=True))
+    torch.compile(op(lambda x: decayed(x)), backend="kband", options={"interpret": True})(sequence(40).double())
     assert len(seen[3]) == 2  # the node and its result
 
 
 def test_the_report_says_that_a_kept_op_runs_eagerly(interpreted):
-    for x in (sequence(requires_grad=True), sequence(40, dtype=torch.float64)):
+    for x in (sequence(40, dtype=torch.float64, requires_grad=True), sequence(40, dtype=torch.float64)):
         [region] = torch_kband.explain(op(decayed), x).regions
         assert region.reason.count("at eager's speed") == 1
 

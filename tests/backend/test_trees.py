@@ -70,7 +70,7 @@ def test_a_generic_scan_keeps_its_gradients(reports, device):
     a, b = (x.requires_grad_() for x in inputs(9, device))
     functions = torch.compile(FORMULAS["affine"], backend="kband"), FORMULAS["affine"]
     torch.testing.assert_close(*(torch.autograd.grad(f(a, b).square().sum(), (a, b)) for f in functions))
-    assert [x.reason.partition(":")[0] for x in reports] == ["needs gradients"]
+    assert [x.status for x in reports] == ["replaced"]
 
 
 @pytest.mark.slow

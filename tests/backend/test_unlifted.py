@@ -251,7 +251,7 @@ def test_autocast_is_part_of_the_region(standing_in):
     assert torch.equal(actual, expected) and standing_in.requests[0].region.precision == torch.bfloat16
 
 
-def test_gradients_and_dynamic_shapes_keep_it(standing_in):
+def test_it_has_gradients_and_dynamic_shapes_keep_it(standing_in):
     x = torch.randn(6, 4, 4, requires_grad=True)
     gradients = [
         torch.autograd.grad(f(x).square().sum(), x) for f in (standing_in.compile(sinkhorn_mixing), sinkhorn_mixing)
@@ -259,7 +259,7 @@ def test_gradients_and_dynamic_shapes_keep_it(standing_in):
     assert_matches(*gradients)
     logits = torch.randn(7, 16)
     assert_matches(standing_in.compile(route_top_experts, dynamic=True)(logits), route_top_experts(logits))
-    standing_in.assert_outcomes("gradients", "dynamic")
+    standing_in.assert_outcomes(REPLACED, "dynamic")
 
 
 def test_a_loop_with_a_layer_in_each_step_is_one_kept_region(standing_in, monkeypatch):

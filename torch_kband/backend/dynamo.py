@@ -20,7 +20,7 @@ Autocasts = tuple[tuple[Any, ...], ...]  # the arguments of each autocast block 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast
 SYMBOLIC = "a size or number is symbolic; compile with dynamic=False for one kernel a shape"
-NO_BACKWARD = "kernels have no backward pass yet; for inference, call it under torch.no_grad()"
+SET_GRAD_MODE = torch._C._set_grad_enabled
 _RESHAPES = frozenset(
     {"squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "swapdims_", "resize_", "resize_as_", "as_strided_"}
     | {"set_"}
@@ -64,6 +64,10 @@ def is_erased(node: Node) -> bool:
 def reshapes(node: Node) -> bool:
     """Whether it changes a tensor's sizes in place. Dynamo's example of that tensor then has only the last ones."""
     return node.op.startswith("call") and name_of(node) in _RESHAPES
+
+
+def is_higher_order(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
 def is_checkpoint(node: Node) -> bool:
@@ -177,10 +181,10 @@ def call(node: Node, args: Any, kwargs: Any) -> Any:
 
 
 @contextmanager
-def on_examples(node: Node) -> Iterator[None]:
+def on_examples(node: Node, gradients: bool = False) -> Iterator[None]:
     """Calls inside give example values like this tensor's, with no casts by autocast."""
     tensor = example(node)
-    with tensor.fake_mode, torch.no_grad(), torch._C._DisableAutocast():
+    with tensor.fake_mode, torch.set_grad_enabled(gradients), torch._C._DisableAutocast():
         yield
 
 

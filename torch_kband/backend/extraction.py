@@ -1,16 +1,19 @@
 """A candidate as a region, with the places where it meets the rest of the graph."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
 from torch.fx import Node
 
 from torch_kband.backend import dynamo
+from torch_kband.backend.grad_modes import UNEXPLAINED, GradModes, is_ever_written, refusal
 from torch_kband.backend.meaning import narrowed
 from torch_kband.backend.operations import IN_PLACE, Operation, located
 from torch_kband.backend.regions import Candidate
 from torch_kband.backend.report import Cause, Kept
-from torch_kband.region.graph import Region, chained
+from torch_kband.region.activity import gradient_of, without_gradients
+from torch_kband.region.graph import Gradient, Region, chained
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Cut:
     outputs: list[Operation]
     views: list[Operation]  # of outputs, to be taken again after the kernel's call
     before: Node  # the kernel's call goes just before this
+    gradient: Gradient | None = None  # of the region, if any is needed
+    gradients_are_off: bool = False  # at the call, which needs them
 
 
 def extract(candidate: Candidate, operations: list[Operation]) -> Cut:
@@ -36,14 +41,39 @@ def extract(candidate: Candidate, operations: list[Operation]) -> Cut:
     shapes = [x for view in views for x in view.operands if x not in (*outputs, *views)]  # as `view_as` reads one
     before = _place(members, inputs + shapes, outputs + views)
     _check_memory(candidate, outputs, before, [x for x in operations if x.written and x.node.graph is before.graph])
-    return Cut(region_of(candidate), device, members, inputs, outputs, views, before)
+    modes = GradModes(operations[0].node.graph)
+    if not (gradient := _gradient(candidate, modes)):
+        return Cut(region_of(candidate), device, members, inputs, outputs, views, before)
+    modes.check_open([before])
+    return Cut(gradient.forward, device, members, inputs, outputs, views, before, gradient, before in modes.off)
 
 
-def region_of(candidate: Candidate) -> Region:
-    """Of a candidate without a problem. It is the same before and after any splice."""
+def _gradient(candidate: Candidate, modes: GradModes) -> Gradient | None:
+    members, inputs, outputs = _parts(candidate)
+    active = modes.active([x.node for x in inputs], (x.node for x in members))
+    stopped = {x for x in members if x.node in modes.off} if active else set()
+    for member in stopped:
+        if member in candidate.views or (member.written and dynamo.example(member.node).requires_grad):
+            raise refusal("a tensor that has gradients is changed or viewed under torch.no_grad()", member.node)
+    gradient = gradient_of(region_of(candidate, stopped), active) if active else None
+    for number, output in enumerate(outputs):
+        has_gradient, example = bool(gradient and number in gradient.given), dynamo.example(output.node)
+        may_gain_one = is_ever_written(output.node) or output.base  # later, or by viewing a tensor that has one
+        if has_gradient != example.requires_grad and (has_gradient or not may_gain_one):
+            raise refusal(UNEXPLAINED, output.node)
+    return gradient
+
+
+def region_of(candidate: Candidate, stopped: Collection[Operation] = ()) -> Region:
+    """Of a candidate without a problem. It is the same before and after any splice.
+
+    No gradients pass the `stopped` members.
+    """
     members, inputs, outputs = _parts(candidate)
     numbers = {operation: number for number, operation in enumerate([*inputs, *members])}
-    parts = [(x.meaning.trace.region, [numbers[operand] for operand in x.operands]) for x in members if x.meaning.trace]
+    regions = {x: x.meaning.trace.region for x in members if x.meaning.trace}
+    regions |= {x: without_gradients(regions[x]) for x in stopped}
+    parts = [(region, [numbers[operand] for operand in x.operands]) for x, region in regions.items()]
     calls = [member.call for member in members] if candidate.unlifted else []
     return chained([narrowed(x.spec) for x in inputs if x.spec], parts, [numbers[x] for x in outputs], calls)
 
@@ -70,8 +100,6 @@ def _check_kind(candidate: Candidate, members: list[Operation], outputs: list[Op
         raise Kept(Cause.NOT_LIFTED, candidate.seed.obstacle)
     if not outputs:
         raise Kept(Cause.NOT_LIFTED, "its results are not used")
-    if any(dynamo.example(output.node).requires_grad for output in outputs):
-        raise Kept(Cause.NEEDS_GRADIENTS, dynamo.NO_BACKWARD)
 
 
 def _place(members: list[Operation], inputs: list[Operation], outputs: list[Operation]) -> Node:

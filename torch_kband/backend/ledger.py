@@ -33,6 +33,7 @@ class Attempt:
     report: RegionReport
     request: Request | None = None
     kernel: Kernel | None = None
+    backward: "Attempt | None" = None
 
 
 class Ledger:
@@ -55,14 +56,22 @@ class Ledger:
         started, attempt = time.monotonic(), Attempt(RegionReport(line))
         try:
             yield attempt
-            assert attempt.kernel is not None
+            assert attempt.kernel or (attempt.backward and attempt.backward.kernel)
+            attempt.report.status = "replaced"
             # Escaped, because a line break in the user's file name would end the comment.
             comment = attempt.report.short_line.encode("unicode_escape").decode()
-            attempt.report.source, attempt.report.status = f"# {comment}\n{attempt.kernel.source}", "replaced"
+            for part in filter(None, (attempt, attempt.backward)):
+                if part.kernel:
+                    part.report.source, part.report.status = f"# {comment}\n{part.kernel.source}", "replaced"
         except Exception as error:
             self.keep(attempt.report, error)
         attempt.report.seconds = time.monotonic() - started
+        attempt.report.backward = attempt.backward.report if attempt.backward else None
         self.reports.append(attempt.report)
+        for part in filter(None, (attempt, attempt.backward)):
+            self._dump(part)
+
+    def _dump(self, attempt: Attempt) -> None:
         if (request := attempt.request) and (folder := self.job.settings.dump_dir):
             from torch_kband.backend.dump import dump
 
@@ -71,11 +80,13 @@ class Ledger:
             except OSError as error:
                 self._note(error)
 
-    def keep(self, report: RegionReport, error: Exception) -> None:
+    def keep(self, report: RegionReport, error: Exception, subject: str = "the region") -> None:
         kept = error if isinstance(error, Kept) else Kept(Cause.FAULT, f"{type(error).__name__}: {error}")
         report.status, report.reason, report.lowering, report.source = "kept", str(kept), None, None
+        if report.backward:
+            report.backward.status, report.backward.source = "kept", None
         if kept.cause in _UNEXPECTED:
-            self._troubles[f"the region at {report.short_line} is left to Inductor. It {kept}"] = error
+            self._troubles[f"{subject} at {report.short_line} is left to Inductor. It {kept}"] = error
 
     def check_device(self, device: torch.device) -> None:
         if device.type != "cuda" and not (device.type == "cpu" and self.job.settings.interpret):

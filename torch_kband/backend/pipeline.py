@@ -4,11 +4,12 @@ from functools import partial
 
 from torch_kband.backend import dynamo
 from torch_kband.backend.examples import real_inputs
-from torch_kband.backend.extraction import extract
+from torch_kband.backend.extraction import extract, region_of
 from torch_kband.backend.ledger import Job, Ledger
 from torch_kband.backend.loops.stage import LoopStage
 from torch_kband.backend.operations import Operation, read_graph
 from torch_kband.backend.ops.trees import trees_folded
+from torch_kband.backend.pairs import StaticHalves, operator_of
 from torch_kband.backend.regions import Candidate, find_candidates
 from torch_kband.backend.report import Cause, Kept, RegionReport
 from torch_kband.backend.resolve import resolve
@@ -50,5 +51,5 @@ def _attempt(candidate: Candidate, operations: list[Operation], shares: Shares, 
             raise Kept(Cause.TOO_SMALL, f"{subject} fewer than {MIN_ELEMENTS:,} entries")
         cut = extract(candidate, operations)
         inputs = partial(real_inputs, job.module, job.arguments, operations, cut)
-        share = partial(shares.of, cut.region)
-        splice(job.module.graph, cut, ledger.kernel(attempt, cut.region, device, inputs, share, candidate.unlifted))
+        halves = StaticHalves(ledger, device, inputs, lambda: shares.of(region_of(candidate)), candidate.unlifted)
+        splice(job.module.graph, cut, operator_of(halves, attempt, cut.region, cut.gradient))

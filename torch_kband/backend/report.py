@@ -35,7 +35,7 @@ class Kept(Exception):
 class RegionReport:
     line: str  # "file:number: code" of the operation that pairs rows with columns, or of a loop's step
     status: Literal["replaced", "kept"] = "kept"
-    reason: str | None = None  # why it was kept
+    reason: str | None = None  # why it was kept, or why one of its passes was
     lowering: str | None = None
     source: str | None = None  # the kernel's Triton source
     schedule: dict[str, Any] | None = None
@@ -49,6 +49,8 @@ class RegionReport:
     key: str | None = None  # for `kband region`
     share: float | None = None  # of its graph's eager time, with its equal copies; None where nothing needed it
     llm: dict[str, Any] | None = None  # the requests, tokens, dollars and turns behind its kernel
+    # Where gradients are needed. Its baseline is Inductor's forward and backward pass together.
+    backward: "RegionReport | None" = None
 
     @property
     def short_line(self) -> str:
@@ -74,16 +76,16 @@ class Report:
         for heading in ("line", "reason"):
             table.add_column(heading, overflow="fold")
         for number, region in enumerate(self.regions):
-            error = "" if region.error is None else f"{region.error:.1e}"
+            passes = [region, region.backward] if region.backward else [region]
             cells = (
                 str(number),
                 region.status,
-                region.lowering,
-                error,
+                " + ".join(x.lowering or "ATen" for x in passes) if region.status == "replaced" else "",
+                " + ".join(f"{x.error:.1e}" for x in passes if x.error is not None),
                 _times(region),
                 "" if region.share is None else f"{region.share:.0%}",
                 region.short_line,
-                region.reason,
+                region.reason or (passes[-1].reason and f"its backward pass {passes[-1].reason}"),
             )
             table.add_row(*(Text(printable(cell or "")) for cell in cells))
         text = io.StringIO()
@@ -93,7 +95,8 @@ class Report:
     def _costs(self) -> Iterator[str]:
         """One line for each distinct region that an LLM worked on."""
         seen = set()
-        for number, region in enumerate(self.regions):
+        passes = ((number, x) for number, first in enumerate(self.regions) for x in (first, first.backward) if x)
+        for number, region in passes:
             if (llm := region.llm) and region.key not in seen:
                 seen.add(region.key)
                 about = "about " if llm["estimated"] else ""
@@ -101,10 +104,15 @@ class Report:
                 parts.append(f"{about}{llm['prompt_tokens']:,} prompt and {llm['reply_tokens']:,} reply tokens")
                 parts += [] if llm["dollars"] is None else [f"{about}${llm['dollars']:.4f}"]
                 parts += [f"{llm['waiting']} prompt files await a reply"] if llm["waiting"] else []
-                yield f"LLM for #{number}{', in an earlier search' if region.cached else ''}: {', '.join(parts)}"
+                name = f"#{number}" if region is self.regions[number] else f"the backward pass of #{number}"
+                yield f"LLM for {name}{', in an earlier search' if region.cached else ''}: {', '.join(parts)}"
 
 
 def _times(region: RegionReport) -> str:
     if region.milliseconds is None or region.baseline_milliseconds is None:
         return ""
+    if (backward := region.backward) and backward.milliseconds and backward.baseline_milliseconds:
+        forward = region.milliseconds if region.lowering or not region.reason else region.baseline_milliseconds
+        baseline = f"{backward.baseline} {backward.baseline_milliseconds:.3f} ms"
+        return f"{forward:.3f} + {backward.milliseconds:.3f} ms; {baseline}"
     return f"{region.milliseconds:.3f} ms; {region.baseline} {region.baseline_milliseconds:.3f} ms"

@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 
 from torch_kband.backend import dynamo
 from torch_kband.backend.extraction import Cut
+from torch_kband.backend.grad_modes import gradients_on, is_ever_written
 from torch_kband.kernel.plan import Kernel
 from torch_kband.kernel.runner import Runner
 from torch_kband.region.graph import Region
@@ -57,15 +58,17 @@ def _operator(
     return getattr(getattr(torch.ops, NAMESPACE), name).default
 
 
-def splice(graph: Graph, cut: Cut, kernel: Kernel) -> None:
-    """Call the kernel in place of the region. Members that others still need stay."""
-    target = operator_for(kernel, cut.region, cut.device)
+def splice(graph: Graph, cut: Cut, target: torch._ops.OpOverload) -> None:
+    """Call the operator in place of the region. Members that others still need stay."""
     old = dict.fromkeys(operation.node for operation in cut.members)
     readers = {operation.reader for operation in cut.members}
     new: dict[Node, Node] = {}
     own = cut.before.graph  # a checkpointed function has a graph of its own
-    with own.inserting_before(cut.before):
+    with own.inserting_before(cut.before), gradients_on(own, cut.gradients_are_off):
         inputs = [_converted(own, x.node, cut.device, spec.dtype) for x, spec in zip(cut.inputs, cut.region.inputs)]
+        for number, operation in enumerate(cut.inputs if cut.gradient else ()):
+            if is_ever_written(operation.node):
+                inputs[number] = own.call_method("clone", (inputs[number],))
         call = own.call_function(target, tuple(inputs))
         call.meta["example_value"] = [dynamo.example(output.node) for output in cut.outputs]
         call.meta["stack_trace"] = cut.outputs[0].node.meta.get("stack_trace")

@@ -11,6 +11,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from torch_kband.backend import dynamo
+from torch_kband.backend.grad_modes import UNEXPLAINED, is_ever_written, refusal
 from torch_kband.backend.loops.carve import Core
 from torch_kband.backend.loops.parts import Flow
 from torch_kband.backend.loops.span import Span, same_tensor
@@ -23,17 +24,17 @@ aten = torch.ops.aten
 class Emitter:
     """Adds nodes after the span. The graph computes what it did until `take_over`, and `undo` removes them."""
 
-    def __init__(self, span: Span, device: torch.device, is_cast: bool, trace: str | None) -> None:
-        self.span, self.device, self.is_cast, self.trace = span, device, is_cast, trace
+    def __init__(self, span: Span, device: torch.device, is_cast: bool, trace: str | None, trains: bool) -> None:
+        self.span, self.device, self.is_cast, self.trace, self.trains = span, device, is_cast, trace, trains
         self.graph, self.before = span.nodes[-1].graph, span.nodes[-1].next
         self.added: list[Node] = []
         self.new: dict[Node, Node] = {}  # for each node of the span that is needed later
 
     def emit(self, flow: Flow, calling: Sequence[tuple[Core, Any]]) -> None:
         """Each core comes with the operator that stands for it. Any other loop is written out step by step."""
-        span = self.span
+        span, examples = self.span, dynamo.on_examples(self.span.inputs[0], self.trains)
         try:
-            with self.graph.inserting_before(self.before), dynamo.on_examples(span.inputs[0]), self._uncast():
+            with self.graph.inserting_before(self.before), examples, self._uncast():
                 values = {Ref(number): self._input(x) for number, x in enumerate(span.inputs)}
                 for core, operator in calling:
                     call = self._call(operator, *self._values(flow, core.inputs, values))
@@ -83,7 +84,9 @@ class Emitter:
 
     def _input(self, node: Node) -> Node:
         example = dynamo.example(node)
-        if example.requires_grad:  # no result does, but gradients may be on again where the span ends
+        if self.trains and is_ever_written(node):
+            node = self._call(aten.clone.default, node)
+        if example.requires_grad and not self.trains:  # gradients may be on again where the span ends
             node = self._call(aten.detach.default, node)
         if example.device != self.device:
             node = self._call(aten._to_copy.default, node, device=self.device, non_blocking=self.device.type == "cuda")
@@ -102,6 +105,8 @@ class Emitter:
 
     def _step(self, step: Step, parts: list[int], values: Mapping[Ref, Node]) -> list[Node]:
         args, kwargs = call_arguments(step, values.__getitem__, self.device)
+        if step.name == "copy" and self.trains:  # it has no derivative
+            return [self._call(aten.copy_.default, self._call(aten.clone.default, args[0]), args[1])]
         node = self._call(step_operator(step), *args, **kwargs)
         return [node] if dynamo.is_tensor(node) else [self._call(getitem, node, part) for part in parts]
 
@@ -115,6 +120,8 @@ class Emitter:
             wanted, found = TensorSpec.of(dynamo.example(old)), TensorSpec.of(dynamo.example(node))
             if (wanted.shape, wanted.dtype) != (found.shape, found.dtype):
                 raise ValueError(f"the traced loop gives {found} where the graph has {wanted}")
+            if dynamo.example(node).requires_grad and not dynamo.example(old).requires_grad:
+                raise refusal(UNEXPLAINED, old)
             if dynamo.memory_of(node) in memories or (old not in span.changed and _layout(old) != _layout(node)):
                 node = self._copy(node, wanted)
             memories.add(dynamo.memory_of(node))

@@ -30,12 +30,12 @@ class Programs:
     def __init__(self) -> None:
         self._known: dict[Any, Region | Untraceable] = {}
 
-    def of_unrolled(self, span: Span, blocks: Blocks) -> Region:
+    def of_unrolled(self, span: Span, blocks: Blocks, gradients: bool = False) -> Region:
         """Its outputs are the span's, and then the new values of the inputs that it changes."""
         function = partial(_run, span.nodes, span.inputs, span.outputs, span.changed, blocks)
-        return self._rolled(function, span.nodes, span.inputs, span.outputs, blocks)
+        return self._rolled(function, span.nodes, span.inputs, span.outputs, blocks, gradients)
 
-    def of_body(self, node: Node, body: Body, blocks: Blocks) -> Region:
+    def of_body(self, node: Node, body: Body, blocks: Blocks, gradients: bool = False) -> Region:
         """Its inputs are the node's tensor arguments, and its outputs all the tensors of the result."""
 
         def function(*tensors: torch.Tensor) -> Any:
@@ -43,10 +43,17 @@ class Programs:
             with dynamo.under(blocks[node]):
                 return body.function(*args, **kwargs)
 
-        return body.program or self._rolled(function, [node], operands_of(node), [], blocks)
+        known = None if gradients else body.program  # which says nothing of what stops gradients
+        return known or self._rolled(function, [node], operands_of(node), [], blocks, gradients)
 
     def _rolled(
-        self, function: Callable[..., Any], nodes: list[Node], inputs: list[Node], outputs: list[Node], blocks: Blocks
+        self,
+        function: Callable[..., Any],
+        nodes: list[Node],
+        inputs: list[Node],
+        outputs: list[Node],
+        blocks: Blocks,
+        gradients: bool,
     ) -> Region:
         specs, devices = _layouts(inputs)
         numbers: dict[Node, Any] = {node: Ref(number) for number, node in enumerate([*inputs, *nodes])}
@@ -56,10 +63,10 @@ class Programs:
         sharing = tuple(memories.setdefault(dynamo.memory_of(x), len(memories)) for x in inputs)
         # A subgraph is known by its name, which holds within one module only.
         owner = nodes[0].graph if any(map(dynamo.bodies_of, nodes[:1])) else None
-        key = (described, *specs, *devices, sharing, tuple(numbers[x] for x in outputs), owner)
+        key = (described, *specs, *devices, sharing, tuple(numbers[x] for x in outputs), owner, gradients)
         if (program := self._known.get(key)) is None:
             try:
-                rolled = roll(function, specs, devices, mark=lambda: None)
+                rolled = roll(function, specs, devices, mark=lambda: None, gradients=gradients)
                 is_irregular = rolled.unrolled and not rolled.region.loops
                 program = Untraceable(rolled.unrolled[0].reason) if is_irregular else rolled.region
             except Untraceable as error:

@@ -26,6 +26,11 @@ class Site:
         examples = (x for node in self.nodes for x in tree_leaves(dynamo.example(node)) if isinstance(x, torch.Tensor))
         return next((x.device for x in examples if x.dim() or x.is_cuda), torch.device("cpu"))
 
+    @property
+    def has_gradients(self) -> bool:
+        results = (x for node in self.nodes if not calls.is_alias(node) for x in tree_leaves(dynamo.example(node)))
+        return any(isinstance(x, torch.Tensor) and x.requires_grad for x in results)
+
     def check(self) -> None:
         """Raises `Kept` if no kernel can stand here, whatever the loop computes."""
         if self.obstacle:
@@ -33,9 +38,6 @@ class Site:
         nodes = dict.fromkeys(x for node in self.nodes for x in (node, *node.all_input_nodes))
         if any(map(dynamo.is_symbolic, nodes)):
             raise Kept(Cause.DYNAMIC_SHAPES, dynamo.SYMBOLIC)
-        results = (x for node in self.nodes if not calls.is_alias(node) for x in tree_leaves(dynamo.example(node)))
-        if any(isinstance(x, torch.Tensor) and x.requires_grad for x in results):
-            raise Kept(Cause.NEEDS_GRADIENTS, dynamo.NO_BACKWARD)
         graph = self.nodes[0].graph
         if dynamo.may_have_tangents(graph):
             raise Kept(Cause.NOT_LIFTED, "it needs forward-mode derivatives")

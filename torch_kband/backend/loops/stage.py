@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from torch_kband.backend import dynamo
 from torch_kband.backend.examples import real_values
+from torch_kband.backend.grad_modes import UNEXPLAINED, GradModes, is_ever_written, refusal
 from torch_kband.backend.ledger import Ledger
 from torch_kband.backend.loops.carve import Core, cores
 from torch_kband.backend.loops.choice import choose
@@ -24,17 +25,18 @@ from torch_kband.backend.loops.repeats import MIN_STEPS
 from torch_kband.backend.loops.sites import Site, find_sites
 from torch_kband.backend.loops.span import Span, span_of
 from torch_kband.backend.operations import read_nodes
+from torch_kband.backend.pairs import LONG, StaticHalves, eager_operator_of, operator_of
 from torch_kband.backend.regions import Candidate
 from torch_kband.backend.report import Cause, Kept, RegionReport
 from torch_kband.backend.resolve import KbandWarning, is_cached
 from torch_kband.backend.shares import Share, estimated_share
-from torch_kband.backend.splice import eager_operator, operator_for
-from torch_kband.region.graph import Loop, Region
+from torch_kband.region.activity import gradient_of, sources_of
+from torch_kband.region.graph import Gradient, Loop, Region
 from torch_kband.region.run import run
 from torch_kband.region.trace import Untraceable
 
-LONG = 32  # steps, from which their launches alone make a loop worth a kernel, and Inductor slow to compile it
 Values = Callable[[], list[torch.Tensor] | None]
+Found = tuple[Span, Region, list[int]]  # with the span's program, and its inputs that need gradients
 
 
 class LoopStage:
@@ -85,14 +87,19 @@ class LoopStage:
 
     def _replace(self, site: Site, stops: set[Node]) -> None:
         blocks = dynamo.autocasts_of(site.nodes[0].graph, site.around)
+        modes = GradModes(self.job.module.graph)
+        if site.nodes[0] not in modes.off:
+            stops = stops | modes.off
         try:
-            span, program = self._with_body(site, stops, blocks) if site.body else self._unrolled(site, stops, blocks)
+            span, program, active = (self._with_body if site.body else self._unrolled)(site, stops, blocks, modes)
         except Untraceable:
             if self._replace_launches(site, blocks):
                 return
             raise
         flow = Flow(without_maps(program, site.device))
-        calling, eager = self._resolve(site, span, flow)
+        if site.has_gradients and not active and not any(map(is_ever_written, filter(dynamo.is_tensor, span.nodes))):
+            raise refusal(UNEXPLAINED, site.nodes[0])
+        calling, eager = self._resolve(site, span, flow, active)
         is_replaced = len(calling) > eager
         # A marked function is a node only to spare Dynamo a long loop. Without one, Inductor is to see it all.
         is_plain = bool(site.body and site.body.is_marked) and not eager
@@ -100,7 +107,7 @@ class LoopStage:
             return
         self._verify(site)
         is_cast = bool(blocks[span.nodes[-1]]) or torch.is_autocast_enabled(site.device.type)
-        emitter = Emitter(span, site.device, is_cast, dynamo.trace_to(site.line))
+        emitter = Emitter(span, site.device, is_cast, dynamo.trace_to(site.line), bool(active))
         emitter.emit(flow, calling)
         self._reported.update(node for node in emitter.added if any(node.target is x for _, x in calling))
         if is_replaced or is_plain:
@@ -126,31 +133,40 @@ class LoopStage:
             replace_op(node, region, device, site.line, self.ledger, real, partial(self._share, site, region))
         return region is not None
 
-    def _unrolled(self, site: Site, stops: set[Node], blocks: Blocks) -> tuple[Span, Region]:
+    def _unrolled(self, site: Site, stops: set[Node], blocks: Blocks, modes: GradModes) -> Found:
         span = span_of(site.nodes, site.device, stops)
-        program = self.programs.of_unrolled(span, blocks)
+        active = modes.active(span.inputs, span.nodes)
+        program = self.programs.of_unrolled(span, blocks, bool(active))
         if not program.loops:
             raise Kept(Cause.NOT_LIFTED, "its steps are not all alike, or nothing uses what they compute")
-        return span, program
+        return span, program, active
 
-    def _with_body(self, site: Site, stops: set[Node], blocks: Blocks) -> tuple[Span, Region]:
+    def _with_body(self, site: Site, stops: set[Node], blocks: Blocks, modes: GradModes) -> Found:
         assert site.body is not None
         [node] = site.nodes
-        program = self.programs.of_body(node, site.body, blocks)
+        trains = bool(modes.active(operands_of(node), [node]))
+        if trains and site.body.reads:
+            raise Kept(Cause.NEEDS_GRADIENTS, "a custom op keeps the autograd formula that it was registered with")
+        program = self.programs.of_body(node, site.body, blocks, trains)
         if program.loops:
             span = span_of(site.nodes, site.device, stops)
             try:
-                return span, with_neighbours(span, node, program, blocks)
+                return span, with_neighbours(span, node, program, blocks), modes.active(span.inputs, span.nodes)
             except Untraceable:
                 pass
         span = span_of(site.nodes, site.device, stops, neighbours=False)
-        return span, with_neighbours(span, node, program, blocks)
+        return span, with_neighbours(span, node, program, blocks), modes.active(span.inputs, span.nodes)
 
-    def _resolve(self, site: Site, span: Span, flow: Flow) -> tuple[list[tuple[Core, Any]], int]:
+    def _resolve(self, site: Site, span: Span, flow: Flow, active: list[int]) -> tuple[list[tuple[Core, Any]], int]:
         """The operator for each loop that is not to be written out, and how many of these run it eagerly."""
         calling: list[tuple[Core, Any]] = []
         device, eager = site.device, 0
         inputs = cache(partial(self._real, span.inputs, span.nodes[-1], set(span.nodes) - span.copied, device))
+        sources = sources_of(flow.region, active)
+
+        def gradient(core: Core) -> Gradient | None:
+            return gradient_of(core.region, [n for n, ref in enumerate(core.inputs) if sources[ref.number]])
+
         for position in flow.live:
             if not (loop := flow.region.steps[position].loop):
                 continue
@@ -160,11 +176,12 @@ class LoopStage:
                 self._verify(site)
                 core = self._choose(options, device)
                 real = partial(_core_inputs, inputs, flow, core, device)
-                kernel = self.ledger.kernel(attempt, core.region, device, real, partial(self._share, site, core.region))
-                calling.append((core, operator_for(kernel, core.region, device)))
+                halves = StaticHalves(self.ledger, device, real, partial(self._share, site, core.region))
+                recomputes = bool(site.body and site.body.is_marked) and loop.length >= LONG
+                calling.append((core, operator_of(halves, attempt, core.region, gradient(core), recomputes)))
             # It ran eagerly inside its node, and still does if another loop of that node is replaced.
             if attempt.report.status == "kept" and site.body and loop.length >= LONG:
-                calling.append((options[-1], eager_operator(options[-1].region, device)))
+                calling.append((options[-1], eager_operator_of(options[-1].region, gradient(options[-1]), device)))
                 eager += 1
                 if site.body.is_marked:
                     _say_eager(attempt.report)
@@ -204,8 +221,8 @@ class LoopStage:
                 self._twins[key] = None
             except Kept as kept:
                 self._twins[key] = kept
-        if refusal := self._twins[key]:
-            raise refusal
+        if failure := self._twins[key]:
+            raise failure
 
     def _real(self, wanted: list[Node], last: Node, own: set[Node], device: torch.device) -> list[torch.Tensor] | None:
         module = self.job.module

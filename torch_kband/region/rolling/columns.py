@@ -8,7 +8,7 @@ from torch_kband.region.rolling.values import Tape, Value, aten, with_size
 
 Column = tuple[Value, ...]
 PICKS = ("select", "slice")
-_MOVES = ("_to_copy", "view", "expand", "permute", *PICKS)
+_MOVES = ("_to_copy", "view", "expand", "permute", "detach", *PICKS)
 _ODD_ROWS = 4  # at either end, such as the padding of x[t - 1]
 
 
@@ -73,6 +73,8 @@ def as_view(tape: Tape, column: Column) -> Value | None:
     match name:
         case "_to_copy":
             return tape.cast(x, first.dtype)
+        case "detach":
+            return tape.detach(x)
         case "view":
             return tape.view(x, (length, *first.shape))
         case "expand":

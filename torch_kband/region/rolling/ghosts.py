@@ -82,6 +82,11 @@ def constant_values(tensor: torch.Tensor) -> list[Any] | None:
         return tensor.flatten().tolist()
 
 
+def in_custom_function() -> bool:
+    """Unlike `torch.no_grad()`, the `forward` of a `torch.autograd.Function` switches forward mode off too."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
 class Intercept(TorchDispatchMode):
     """Hands every call to `handle`, in place of running it."""
 

@@ -83,6 +83,8 @@ def write(tape: Tape, place: Place, value: Value) -> None:
         memory.value, memory.frame, memory.pieces = value, None, {}
     elif place.how in ("view", "permute"):
         write(tape, parent, _undone(tape, place, value))
+    elif place.how == "detach":
+        raise Untraceable("it writes to a tensor that is detached, or under torch.no_grad()")
     elif place.how not in ("select", "slice"):
         raise Untraceable("it writes through a view that is no slice, reshape or transpose")
     elif (span := _span(place)) and parent.whole and span[1] <= _WIDEST_PIECE:

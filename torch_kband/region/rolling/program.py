@@ -33,13 +33,14 @@ def roll(
     specs: Sequence[TensorSpec],
     devices: Sequence[torch.device],
     mark: Callable[[], Any] = user_line,
+    gradients: bool = False,
 ) -> Rolled:
     """`rolled`, with where each loop stands and why others stay unrolled.
 
     `mark` is called every few calls while `fn` runs. By default it gives the user's file and line number.
     """
     device = next((x for x in devices if x.type != "cpu"), torch.device("cpu"))
-    recorder = Recorder(mark)
+    recorder = Recorder(mark, gradients)
     with without_data(devices):
         try:
             recorder.record(fn, specs, devices)
@@ -60,9 +61,12 @@ def roll(
     return Rolled(region, tuple(recorder.mark_at(body.start) for body in assembly.written), unrolled)
 
 
-def rolled(fn: Callable[..., Any], specs: Sequence[TensorSpec], devices: Sequence[torch.device]) -> Region:
+def rolled(
+    fn: Callable[..., Any], specs: Sequence[TensorSpec], devices: Sequence[torch.device], gradients: bool = False
+) -> Region:
     """What `fn` does to tensors like these, under the caller's autocast state, with a `Loop` for each regular loop.
 
-    The outputs are the tensors among its results, with eager's dtypes and strides. Raises `Untraceable`.
+    The outputs are the tensors among its results, with eager's dtypes and strides. With `gradients`, the region has
+    the function's gradients too: whatever stops them is a `detach`. Raises `Untraceable`.
     """
-    return roll(fn, specs, devices).region
+    return roll(fn, specs, devices, gradients=gradients).region

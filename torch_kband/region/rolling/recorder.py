@@ -5,12 +5,22 @@ import os
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from torch_kband.region.graph import TensorSpec
-from torch_kband.region.rolling.ghosts import Ghost, Intercept, Layout, Layouts, constant_values, ghost, tensor_leaves
+from torch_kband.region.rolling.ghosts import (
+    Ghost,
+    Intercept,
+    Layout,
+    Layouts,
+    constant_values,
+    ghost,
+    in_custom_function,
+    tensor_leaves,
+)
 from torch_kband.region.rolling.memory import Place, join, read
 from torch_kband.region.rolling.plans import Plan, number_names, plan
 from torch_kband.region.rolling.values import NUMBERS, Tape, Value, aten, leaf, number_mark, with_size
@@ -32,7 +42,8 @@ def user_line() -> tuple[str, int] | None:
 class Recorder:
     """Use it under `without_data`. `mark` is asked now and then where the function stands."""
 
-    def __init__(self, mark: Callable[[], Any]) -> None:
+    def __init__(self, mark: Callable[[], Any], gradients: bool = False) -> None:
+        self._gradients = gradients
         self.tape, self.layouts = Tape(), Layouts()
         self.inputs: list[Place] = []
         self.outputs: list[tuple[Value, Place]] = []
@@ -55,6 +66,8 @@ class Recorder:
             aten.lift_fresh.default: self._constant,
             torch.ops.prim.device.default: lambda x: _place(x).layout.device,
         }
+        if gradients:
+            self._direct |= {aten.detach.default: _detached, aten.detach_.default: _refuse_detach}
 
     def record(self, fn: Callable[..., Any], specs: Sequence[TensorSpec], devices: Sequence[torch.device]) -> None:
         for spec, device in zip(specs, devices):
@@ -63,7 +76,7 @@ class Recorder:
             self.inputs[-1].memory.is_input = True
         tensors = [ghost(place) for place in self.inputs]
         try:
-            with Intercept(self._handle):
+            with Intercept(self._handle), torch.set_grad_enabled(self._gradients):
                 result = fn(*tensors)
         except Untraceable:
             raise
@@ -90,6 +103,8 @@ class Recorder:
                 names = [argument.name for argument in operator._schema.arguments]
                 known = self._operators[id(operator)] = (self._direct.get(operator), names, number_names(operator))
             direct, names, free = known
+            if self._gradients and not torch.is_grad_enabled():
+                args, kwargs = _without_gradients(args, kwargs)
             result = direct(*args) if direct else self._planned(operator, names, free, args, kwargs)
             while len(self._marks) * _MARK_EVERY < len(self.tape.calls):
                 self._marks.append(self._mark())
@@ -206,6 +221,25 @@ def _place(tensor: torch.Tensor) -> Place:
     if type(tensor) is not Ghost:
         raise Untraceable("it uses a tensor that is none of its inputs")
     return tensor.place
+
+
+def _detached(x: Ghost) -> Ghost:
+    place = _place(x)
+    is_constant = place.how == "detach" or not (place.layout.dtype.is_floating_point or place.layout.dtype.is_complex)
+    return ghost(place if is_constant else Place(place.layout, place, "detach"))
+
+
+def _refuse_detach(x: Ghost) -> NoReturn:
+    raise Untraceable("it detaches a tensor in place")
+
+
+def _without_gradients(args: Any, kwargs: Any) -> Any:
+    """The arguments of a call under `torch.no_grad()`."""
+    if in_custom_function():
+        raise Untraceable("it calls a torch.autograd.Function, which has gradients of its own")
+    return tree_map_only(
+        Ghost, lambda x: _detached(x) if x.is_floating_point() or x.is_complex() else x, (args, kwargs)
+    )
 
 
 def _plain_part(parts: Sequence[Layout], dim: int) -> Layout | None:

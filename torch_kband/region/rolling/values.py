@@ -203,6 +203,9 @@ class Tape:
     def cast(self, x: Value, dtype: torch.dtype) -> Value:
         return x if x.kind.dtype == dtype else self._unary("_to_copy", x, x.kind.shape, dtype, (dtype,))
 
+    def detach(self, x: Value) -> Value:
+        return x if x.kind.name in ("detach", "full") else self._unary("detach", x, x.kind.shape, x.kind.dtype, ())
+
     def view(self, x: Value, shape: Shape) -> Value:
         return x if x.kind.shape == shape else self._unary("view", x, shape, x.kind.dtype, (shape,))
 

@@ -1,0 +1,98 @@
+"""From a region to the operator that stands for it, with a backward pass where gradients are needed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from torch_kband.backend.autograd import Operator, training_operator
+from torch_kband.backend.ledger import Attempt, Ledger
+from torch_kband.backend.report import Cause, Kept, RegionReport
+from torch_kband.backend.shares import Share
+from torch_kband.backend.splice import eager_operator, operator_for
+from torch_kband.region.graph import Gradient, Region
+
+LONG = 32  # steps, from which their launches alone make a loop worth a kernel, and Inductor slow to compile it
+
+
+class Halves(Protocol):
+    """Operators without gradients, for a forward region and for its `Gradient.region` alike."""
+
+    @property
+    def ledger(self) -> Ledger: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def kernel(self, attempt: Attempt, region: Region) -> Operator:
+        """Fills in the attempt, as `Ledger.kernel` does. Raises `Kept`."""
+
+    def plain(self, region: Region) -> Operator | None:
+        """For a half without a kernel. None leaves its ATen calls to Inductor, which takes the traced sizes."""
+
+
+@dataclass(frozen=True)
+class StaticHalves:
+    ledger: Ledger
+    device: torch.device
+    real_inputs: Callable[[], Sequence[torch.Tensor] | None]  # of the forward region
+    share: Callable[[], Share]
+    unlifted: str | None = None
+
+    def kernel(self, attempt: Attempt, region: Region) -> Operator:
+        kernel = self.ledger.kernel(attempt, region, self.device, self.real_inputs, self.share, self.unlifted)
+        return operator_for(kernel, region, self.device)
+
+    def plain(self, region: Region) -> Operator | None:
+        return eager_operator(region, self.device) if _is_long(region) else None
+
+
+def operator_of(
+    halves: Halves, attempt: Attempt, region: Region, gradient: Gradient | None, recomputes: bool = False
+) -> Operator:
+    """Raises `Kept`. `recomputes` says that a kept region would run eagerly, and again for its gradients."""
+    if gradient is None:
+        return halves.kernel(attempt, region)
+    forward, lost = None, None
+    try:
+        forward = halves.kernel(attempt, region)
+    except Kept as kept:
+        if kept.cause is not Cause.SLOWER or _is_long(region):
+            raise
+        lost = kept
+    attempt.backward = second = Attempt(RegionReport(attempt.report.line))
+    try:
+        backward: Operator | None = halves.kernel(second, gradient.region)
+    except Exception as error:
+        halves.ledger.keep(second.report, error, "the backward pass of the region")
+        # Autograd's own backward pass needs no second forward pass, so elsewhere this pair cannot win.
+        if lost or (halves.device.type == "cuda" and not recomputes):
+            raise lost or Kept(Cause.NEEDS_GRADIENTS, f"its backward pass {second.report.reason}") from error
+        backward = halves.plain(gradient.region)
+    else:
+        _check_race(attempt.report.baseline_milliseconds if lost else attempt.report.milliseconds, second.report)
+    if lost:
+        forward, attempt.report.lowering = halves.plain(region), None
+        attempt.report.reason = f"only its backward pass is replaced, as its forward pass {lost}"
+    return training_operator(gradient, forward, backward)
+
+
+def eager_operator_of(region: Region, gradient: Gradient | None, device: torch.device) -> Operator:
+    """Runs the region call by call, out of Inductor's sight, and again for its gradients."""
+    forward = eager_operator(region, device)
+    return training_operator(gradient, forward, eager_operator(gradient.region, device)) if gradient else forward
+
+
+def _check_race(forward: float | None, backward: RegionReport) -> None:
+    """The backward kernel's baseline is both passes. The interpreter has no times."""
+    if forward is None or backward.milliseconds is None or backward.baseline_milliseconds is None:
+        return
+    if (total := forward + backward.milliseconds) >= backward.baseline_milliseconds:
+        times = f"{total:.3g} ms against {backward.baseline_milliseconds:.3g} ms"
+        raise Kept(Cause.SLOWER, f"forward and backward take {times} for {backward.baseline}")
+
+
+def _is_long(region: Region) -> bool:
+    forward = region.gradient.forward if region.gradient else region
+    return any(loop.length >= LONG for loop in forward.loops)
