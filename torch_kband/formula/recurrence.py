@@ -3,9 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from torch_kband.formula import rewrite
+from torch_kband.formula import build, rewrite
 from torch_kband.formula.nodes import Expr, Index, Load, Output, Tensor
 from torch_kband.formula.printer import show_equations
+
+
+def latest_extreme(name: str, kept: Expr, term: Expr) -> Expr:
+    """The "maximum" or "minimum", with a tie's whole gradient for the term, as in torch's running ones."""
+    reaches = build.apply("le", *((kept, term) if name == "maximum" else (term, kept)))
+    return build.where(build.any_of([reaches, build.negate(build.apply("eq", term, term))]), term, kept)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.nodes import Const, Expr, Index, Load, Op, Output, Tensor, kind_of
 from torch_kband.formula.outputs import substituted, unmerged
 from torch_kband.formula.recurrence import Recurrence
-from torch_kband.lift.call import Indices
+from torch_kband.lift.call import DIFFERENTIABLE, Indices
 from torch_kband.lift.decays import with_decays
 from torch_kband.lift.lifter import Lifter, whole
 from torch_kband.lift.totals import NEUTRAL, RUNNING, Total
@@ -141,8 +141,11 @@ class _RunningLifter:
             name = rows.name.removeprefix("rows") + (f"lag{lag}" if lag else "")
             before = whole(Tensor(f"state{name}", spec, True), f"s{name}")
             term = self._carried(self._term(step, position, before.indices))
-            term = build.where(integers.nonnegative(position), term, NEUTRAL[op])
-            self.totals[rows, lag] = Total(op, before, Tensor(f"next{name}", spec, True), term)
+            differentiable, limits = DIFFERENTIABLE in dict(step.arguments), [integers.nonnegative(position)]
+            if differentiable:  # nothing reads a total past its end, but a cotangent of 0 would meet its NaNs
+                limits += integers.within(position, rows.spec.shape[0])
+            term = build.where(build.all_of(limits), term, NEUTRAL[op])
+            self.totals[rows, lag] = Total(op, before, Tensor(f"next{name}", spec, True), term, None, differentiable)
             if len(self.totals) > MAX_CARRIES:
                 raise Unsupported(f"it has more than {MAX_CARRIES} running operations")
         return self.totals[rows, lag]

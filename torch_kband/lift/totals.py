@@ -6,7 +6,7 @@ from functools import cached_property
 
 from torch_kband.formula import build
 from torch_kband.formula.nodes import Const, Expr, Load, Tensor
-from torch_kband.formula.recurrence import Carry
+from torch_kband.formula.recurrence import Carry, latest_extreme
 from torch_kband.lift.pointwise import log_add_exp
 
 # Each ATen operation, and what joins a term to its total.
@@ -27,6 +27,7 @@ class Total:
     after: Tensor
     term: Expr
     decay: Expr | None = None  # multiplies a sum at each step, and is added to any other total
+    differentiable: bool = False
 
     def decayed(self, value: Expr, decay: Expr | None) -> Expr:
         if decay is None:
@@ -36,5 +37,11 @@ class Total:
     @cached_property
     def carry(self) -> Carry:
         kept = self.decayed(self.before, self.decay)
-        update = log_add_exp(kept, self.term) if self.op == "logaddexp" else build.apply(self.op, kept, self.term)
-        return Carry(self.before, self.after, NEUTRAL[self.op], update)
+        return Carry(self.before, self.after, NEUTRAL[self.op], self._joined(kept))
+
+    def _joined(self, kept: Expr) -> Expr:
+        if self.op == "logaddexp":
+            return log_add_exp(kept, self.term)
+        if self.differentiable and self.op in ("maximum", "minimum"):
+            return latest_extreme(self.op, kept, self.term)
+        return build.apply(self.op, kept, self.term)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from torch_kband.formula import integers
 from torch_kband.formula.nodes import Const, Expr, Index, Load, Named, Output
-from torch_kband.lower.frame import Place, fixed_width
+from torch_kband.lower.frame import Place, block_of, fixed_width
 from torch_kband.lower.steps.independence import Walk, padded_size
 from torch_kband.lower.steps.state_frame import TIME, StateFrame
 from torch_kband.tile.program import Axis, Value
@@ -45,14 +45,24 @@ def _with_position(load: Load, dim: int, position: Expr) -> Load:
 
 
 class Block:
-    """`steps` steps from `start` on, all of them before the end."""
+    """`steps` steps from `start` on, all of them before the end unless time `may_end` among them."""
 
-    def __init__(self, frame: StateFrame, start: Value, steps: int, beside: Mapping[Load, Neighbours]) -> None:
+    def __init__(
+        self,
+        frame: StateFrame,
+        start: Value,
+        steps: int,
+        beside: Mapping[Load, Neighbours],
+        also: Sequence[Load] = (),
+        may_end: bool = False,
+    ) -> None:
         self.axis, self.beside = Axis(TIME, "step", steps), beside
-        self.frame = frame.at(frame.form.time, Place(start, self.axis))
+        place = block_of(frame.writer, frame.form.time, self.axis, start) if may_end else Place(start, self.axis)
+        self.frame = frame.at(frame.form.time, place)
         self._tiles: dict[Load, tuple[Value, Axis | None]] = {}
         form, placed = frame.form, set(self.frame.places)
-        varying = (load for load in frame.walk.step_loads if form.time in load.free and not form.reads_state(load))
+        loads = (*frame.walk.step_loads, *also)
+        varying = (load for load in loads if form.time in load.free and not form.reads_state(load))
         self.loads = [load for load in varying if load.free <= placed]
 
     def rows(self, step: int) -> dict[Expr, Value]:

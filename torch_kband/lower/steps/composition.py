@@ -12,7 +12,7 @@ from functools import cache, reduce
 from torch_kband.formula import build
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.nodes import Const, Expr, Load, Op
-from torch_kband.formula.recurrence import Carry, Recurrence
+from torch_kband.formula.recurrence import Carry, Recurrence, latest_extreme
 from torch_kband.lower import elementary
 from torch_kband.tile.builder import Builder
 from torch_kband.tile.program import Value
@@ -151,6 +151,9 @@ def _extreme(update: Expr) -> tuple[str, tuple[Expr, ...]] | None:
             infinite = build.apply("eq", build.apply("abs", larger), Const(math.inf))
             if condition is infinite and otherwise is build.add(larger, corner):
                 return "logaddexp", sides
+        case Op("where", (_, term, kept)):
+            names = (name for name in ("maximum", "minimum") if update is latest_extreme(name, kept, term))
+            return next(((name, (kept, term)) for name in names), None)
     return None
 
 

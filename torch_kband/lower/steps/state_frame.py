@@ -48,6 +48,8 @@ def has_matrix(walk: Walk) -> bool:
 class StateFrame(Frame):
     """Making one lays out the grid: a program for each block of the indices in `lanes`."""
 
+    room = MAX_STATE  # entries of the terms that a sum takes at a time
+
     def __init__(self, draft: KernelDraft, walk: Walk, lanes: Mapping[Index, int], terms: int) -> None:
         draft.learn_sizes(*walk.targets, *walk.step_loads)
         writer, places = Writer(draft), {}
@@ -188,7 +190,7 @@ class StateFrame(Frame):
         by_dot = matrices and fold.op == "sum" and dot_sides(rewrite.opened(fold)[1], *tiled) is not None
         size = max(size, SMALLEST_DOT) if by_dot else size
         beside = max(axis.size for axis in axes) if by_dot else prod(axis.size for axis in axes)
-        most = max(MAX_STATE // beside, SMALLEST_DOT if by_dot else 1)
+        most = max(self.room // beside, SMALLEST_DOT if by_dot else 1)
         loads = (load for load in fold.body.loads() if not self.form.carry_of(load))
         if any(fold.index in load.free and not load.free.isdisjoint(tiled) for load in loads):
             most = min(most, self.terms)

@@ -42,7 +42,7 @@ class Stepped:
     def __init__(self, form: Recurrence, arithmetic: Arithmetic) -> None:
         self.arithmetic = arithmetic
         tiled = walks(form)
-        self._walks = {False: tiled, True: [_in_components(walk) for walk in tiled]}
+        self._walks = {False: tiled, True: [in_components(walk) for walk in tiled]}
 
     def _main(self, unroll: bool) -> Walk:
         return max(self._walks[unroll], key=lambda walk: (bool(walk.form.carries), walk.channels * walk.state_entries))
@@ -64,7 +64,7 @@ class Stepped:
         tiled, unrolled = self._main(False), self._main(True)
         most_lanes = min(max(padded_size(tiled.channels), _WARP), 512, MAX_STATE // max(tiled.state_entries, 1))
         choices: dict[str, tuple[Any, ...]] = {
-            "rows": tuple(n for n in _POWERS if n <= min(2 * _block_steps(tiled), 16 if tiled.mixed else 64)),
+            "rows": tuple(n for n in _POWERS if n <= min(2 * block_steps(tiled), 16 if tiled.mixed else 64)),
             "values": tuple(n for n in _POWERS if n <= most_lanes and (tiled.mixed or n >= SMALLEST_DOT)),
             "warps": (1, 2, 4, 8, 16),
             "stages": (1, 2, 3, 4, 6, 8),
@@ -82,16 +82,16 @@ class Stepped:
     def write(self, draft: KernelDraft, schedule: Schedule) -> None:
         for walk in self._walks[schedule.unroll]:
             rest = write_hoisted(draft, walk, schedule.side_warps) if schedule.hoist else walk
-            _write_walk(draft, rest, replace(schedule, rows=min(schedule.rows, 2 * _block_steps(rest))))
+            _write_walk(draft, rest, replace(schedule, rows=min(schedule.rows, 2 * block_steps(rest))))
 
 
-def _in_components(walk: Walk) -> Walk:
+def in_components(walk: Walk) -> Walk:
     """Beside long mixed indices, only the very short ones are worth writing out."""
     longest = max((index.extent for index in walk.mixed), default=0)
     return written_out(walk, longest if longest <= _LONGEST_WRITTEN_OUT else 0) or written_out(walk, 4) or walk
 
 
-def _block_steps(walk: Walk) -> int:
+def block_steps(walk: Walk) -> int:
     operations = sum(isinstance(node, Op) for node in walk.step_nodes) + 2 * len(walk.step_loads) + 1
     varying = (load for load in walk.step_loads if walk.form.time in load.free)
     loaded = sum(load.tensor.spec.dtype.itemsize * cdiv(walk.width(load), _TOGETHER) for load in varying)
@@ -101,7 +101,7 @@ def _block_steps(walk: Walk) -> int:
 
 def _threads(walk: Walk, base: Schedule) -> list[Schedule]:
     """A thread for each channel."""
-    steps = _block_steps(walk)
+    steps = block_steps(walk)
     # Without a stated limit, the assembler saves registers for warps that are not there, and loads too late.
     pair = replace(base, rows=steps, values=2 * _WARP, warps=2, stages=4, max_registers=_ALL_REGISTERS)
     single = replace(pair, values=_WARP, warps=1, stages=6)
@@ -132,7 +132,7 @@ def _tiles(walk: Walk, base: Schedule, narrow: bool) -> list[Schedule]:
         return guesses
     lanes = padded_size(max(min(256 // widest, walk.channels // _PROGRAMS), 1))
     first = with_lanes(lanes, 256)
-    blocked = replace(first, rows=min(_block_steps(walk), 8), stages=4)
+    blocked = replace(first, rows=min(block_steps(walk), 8), stages=4)
     wider = with_lanes(min(4 * lanes, most_lanes), 512)
     return [replace(blocked, max_registers=_ALL_REGISTERS), first, wider] if first.warps == 1 else [first, wider]
 
