@@ -204,6 +204,11 @@ class Region:
         return next((dict(step.arguments)["gradient"] for step in self.steps if step.name == GRADIENT), None)
 
     @property
+    def forward(self) -> "Region":
+        """The region whose gradient this is, or else itself."""
+        return self.gradient.forward if self.gradient else self
+
+    @property
     def product_flops(self) -> int:
         """Of its matrix products, as they stand."""
         if self.gradient:
