@@ -22,9 +22,9 @@ class Advance:
         self.chunk, self.tiles, self._prepared, self._values = chunk, chunk.tiles, prepared, values
         numbered = enumerate(chunk.form.states)
         self._states = {n: (state, states[state_name(n)]) for n, state in numbered if state_name(n) in states}
-        self._written = {number: self._writes(number, *pair) for number, pair in self._states.items()}
+        self.written = {number: self._writes(number, *pair) for number, pair in self._states.items()}
 
-    def _tile(self, *key: str | int) -> Value:
+    def tile(self, *key: str | int) -> Value:
         part = self._prepared[key]
         return self.chunk.keyed(part) if isinstance(part, Expr) else part
 
@@ -44,36 +44,39 @@ class Advance:
         for position in (position for position, write in enumerate(state.writes) if write.read):
             total = None
             for source, value in values.items():
-                total = self._weighted(self._tile("mix", number, position, source), value, total)
-            solved = chunk.product(self._tile("solved", number, position), held, chunk.keys, total)
+                total = self._weighted(self.tile("mix", number, position, source), value, total)
+            solved = chunk.product(self.tile("solved", number, position), held, chunk.keys, total)
             written[position] = named(solved, "written")
         return written
 
     def _weighted(self, weights: Value, rows: Value, onto: Value | None) -> Value:
-        rows = self.chunk.operand(rows) if len(rows.axes) > 1 else rows
-        return self.chunk.product(weights, self.chunk.as_columns(rows), self.chunk.columns, onto)
+        return self.chunk.product(weights, self.chunk.as_columns(self.chunk.kept(rows)), self.chunk.columns, onto)
 
     def states(self) -> State:
         chunk, following = self.chunk, {}
         for number, (_, held) in self._states.items():
             total = chunk.times(held, self.factor("fade", number))
-            for position, rows in self._written[number].items():
+            for position, rows in self.written[number].items():
                 rows = chunk.times(rows, self.factor("tail", number, position))
-                total = chunk.product(self._tile("key", number, position), rows, chunk.rows, total)
+                total = chunk.product(self.tile("key", number, position), rows, chunk.rows, total)
             following[state_name(number)] = total
         return following
 
-    def store_outputs(self) -> None:
-        chunk, form = self.chunk, self.chunk.form
-        known: dict[Expr, Value] = {name: self._tile("row", n) for n, (name, _) in enumerate(form.row_values)}
+    def reads(self) -> dict[Expr, Value]:
+        chunk, known = self.chunk, dict[Expr, Value]()
         for number, (state, held) in self._states.items():
             for position, (name, _) in enumerate(state.reads):
-                total = chunk.product(self._tile("query", number, position), held, chunk.keys)
+                total = chunk.product(self.tile("query", number, position), held, chunk.keys)
                 total = chunk.times(total, self.factor("lead", number, position))
-                for write, rows in self._written[number].items():
-                    total = self._weighted(self._tile("scores", number, position, write), rows, total)
+                for write, rows in self.written[number].items():
+                    total = self._weighted(self.tile("scores", number, position, write), rows, total)
                 known[name] = named(total, name.name)
-        store_outputs(chunk.frame.knowing(known), form)
+        return known
+
+    def store_outputs(self) -> None:
+        form = self.chunk.form
+        rows: dict[Expr, Value] = {name: self.tile("row", n) for n, (name, _) in enumerate(form.row_values)}
+        store_outputs(self.chunk.frame.knowing(rows | self.reads()), form)
 
 
 def store_outputs(frame: Frame, form: MatrixForm) -> None:

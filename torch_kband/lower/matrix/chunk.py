@@ -2,7 +2,8 @@
 
 from functools import partial, reduce
 
-from torch_kband.formula.nodes import Expr, Load
+from torch_kband.formula.build import ONE
+from torch_kband.formula.nodes import Const, Expr, Load
 from torch_kband.lower.frame import CHANNEL, COLUMN, FEATURE, ROW, Frame, block_of, fixed_width
 from torch_kband.lower.matrix.form import MatrixForm
 from torch_kband.lower.precision import Operands
@@ -33,6 +34,16 @@ class Products:
         if operands.precision == "tf32" and not _is_rounded(value):
             return tiles("mul", value, _AGAINST_TRUNCATION)
         return tiles.cast(value, operands.dtype)
+
+    def restored(self, operand: Value) -> Value:
+        """An operand in float32, for other uses than a tensor core."""
+        if self.operands.precision == "tf32" and len(operand.axes) > 1:
+            return self.tiles("mul", operand, 1 / _AGAINST_TRUNCATION)
+        return self.tiles.cast(operand, "float32")
+
+    def kept(self, value: Value) -> Value:
+        """As it is left for another function: a matrix is rounded once and for all."""
+        return self.operand(value) if len(value.axes) > 1 else value
 
     def product(
         self, left: Value, right: Value, axis: Axis, onto: Value | None = None, operands: Operands | None = None
@@ -88,6 +99,9 @@ class Chunk(Products):
         """Steps past the end hold `fill`."""
         return self.frame.padded(expr, self.form.time, fill)
 
+    def factor(self, expr: Expr) -> Value | None:
+        return None if expr is ONE else self.frame(expr) if isinstance(expr, Const) else self.stepwise(expr)
+
     def keyed(self, expr: Expr, fill: float = 0.0) -> Value:
         """A tile over steps and keys, which holds `fill` past the end of either."""
         key, tile = self.form.key, self.frame.padded(expr, self.form.time, fill, also=[self.form.key])
@@ -115,10 +129,11 @@ class Chunk(Products):
         is_last = tiles("eq", tiles.lanes(self.rows), self.rows.size - 1)
         return tiles.reduce("sum", tiles("where", is_last, value, 0.0), self.rows)
 
-    def running_sum(self, value: Value) -> Value:
+    def running_sum(self, value: Value, reverse: bool = False) -> Value:
         """On tensor cores, to 16 bits of each term."""
         tiles, halves = self.tiles, Operands("bfloat16")
-        high, ones = tiles.cast(value, "bfloat16"), tiles("where", self.earlier(inclusive=True), 1.0, 0.0)
+        high = tiles.cast(value, "bfloat16")
+        ones = tiles("where", self.earlier(inclusive=not reverse), float(not reverse), float(reverse))
         low = tiles.cast(tiles("sub", value, tiles.cast(high, "float32")), "bfloat16")
         total = self.product(ones, self.as_columns(low), self.columns, operands=halves)
         return self.product(ones, self.as_columns(high), self.columns, total, halves)

@@ -11,6 +11,7 @@ from torch_kband.formula import build, rewrite
 from torch_kband.formula.build import ONE, ZERO
 from torch_kband.formula.nodes import Const, Expr, Op
 from torch_kband.lower.elementary import LOG2_E
+from torch_kband.lower.frame import State
 from torch_kband.lower.matrix.chunk import Chunk
 from torch_kband.lower.matrix.form import Read
 from torch_kband.tile.builder import named
@@ -107,13 +108,21 @@ class SharedDecay(Decay):
         return Scaled(key, self._power(self.tiles("sub", whole, total), last_sign, sign))
 
     def pairs(self, read: Read, key: Expr) -> Value:
+        gap = self._gap(read)
+        return self.tiles("mul", super().pairs(read, key), self._power(*gap))
+
+    def between(self, read: Read) -> Value:
+        """From each column's step to each row's. Entries for later columns may hold anything."""
+        return self._power(*self._gap(read))
+
+    def _gap(self, read: Read) -> tuple[Value, Value | None, Value | None]:
         tiles, as_columns = self.tiles, self.chunk.as_columns
         (later, later_sign), (earlier, sign) = self._so_far(read.decayed), self._so_far()
         parts = zip(self._in_float32(later), self._in_float32(earlier))
         gap, *corrections = (tiles("sub", row, as_columns(column)) for row, column in parts)
         for correction in corrections:
             gap = tiles("add", gap, correction)
-        return tiles("mul", super().pairs(read, key), self._power(gap, later_sign, sign and as_columns(sign)))
+        return gap, later_sign, sign and as_columns(sign)
 
     def _in_float32(self, log: Value) -> list[Value]:
         tiles, high = self.tiles, self.tiles.cast(log, "float32")
@@ -124,7 +133,7 @@ class QuickDecay(Decay):
     """A gate for each key, as quotients of running products. The chunk is in doubt if they leave the safe range."""
 
     @cached_property
-    def _running(self) -> tuple[Value, Value, Value, Value]:
+    def running(self) -> tuple[Value, Value, Value, Value]:
         """The product of the gates up to each step, that without the step's own, its inverse, and the whole."""
         chunk, tiles, (log, rest) = self.chunk, self.tiles, logarithm(self.gate)
         if chunk.schedule.scan_by_dot and rest is ONE:
@@ -142,13 +151,13 @@ class QuickDecay(Decay):
 
     @property
     def fade(self) -> Value:
-        return self._running[3]
+        return self.running[3]
 
     def _query(self, read: Read) -> Value:
-        return self.tiles("mul", self.chunk.keyed(read.query), self._running[0 if read.decayed else 1])
+        return self.tiles("mul", self.chunk.keyed(read.query), self.running[0 if read.decayed else 1])
 
     def _undecayed(self, key: Expr) -> Value:
-        return self.tiles("mul", self.chunk.keyed(key), self._running[2])
+        return self.tiles("mul", self.chunk.keyed(key), self.running[2])
 
     def reading(self, read: Read) -> Scaled:
         return Scaled(self._query(read))
@@ -173,17 +182,9 @@ class CarefulDecay(Decay):
 
     def _merged(self, query: Value, key: Value, pairs: Value | None = None) -> dict[str, Value]:
         chunk, tiles = self.chunk, self.tiles
-        lanes = tiles.lanes(chunk.rows)
 
-        def merge(level: Value, state: dict[str, Value]) -> dict[str, Value]:
-            size = tiles("shift_left", 1, level)
-            is_later = tiles("eq", tiles("and", lanes, size), size)
-            other = tiles.gather(state["whole"], chunk.rows, tiles("xor", lanes, size))
-            merged = {
-                "whole": tiles("mul", state["whole"], other),
-                "query": tiles("where", is_later, tiles("mul", state["query"], other), state["query"]),
-                "key": tiles("where", is_later, state["key"], tiles("mul", state["key"], other)),
-            }
+        def merge(level: Value, state: State) -> State:
+            merged = merged_blocks(chunk, level, state)
             if pairs:
                 across = chunk.pairs(state["query"], state["key"])
                 merged["pairs"] = tiles("where", chunk.across_halves(level), across, state["pairs"])
@@ -214,6 +215,18 @@ class CarefulDecay(Decay):
         square = (self.chunk.rows, self.chunk.columns)
         own_step = super().pairs(read, key) if read.written else self.tiles.broadcast(0.0, square)
         return self._merged(self._query(read), self.chunk.keyed(key), own_step)["pairs"]
+
+
+def merged_blocks(chunk: Chunk, level: Value, blocks: State) -> State:
+    """Blocks of 1 << level steps, merged in pairs. Queries and keys take on the `whole` decay of the other block."""
+    tiles, size = chunk.tiles, chunk.tiles("shift_left", 1, level)
+    is_later = tiles("eq", tiles("and", tiles.lanes(chunk.rows), size), size)
+    other = tiles.gather(blocks["whole"], chunk.rows, tiles("xor", tiles.lanes(chunk.rows), size))
+    return {
+        "whole": tiles("mul", blocks["whole"], other),
+        "query": tiles("where", is_later, tiles("mul", blocks["query"], other), blocks["query"]),
+        "key": tiles("where", is_later, blocks["key"], tiles("mul", blocks["key"], other)),
+    }
 
 
 def watch_growth(chunk: Chunk, gate: Expr) -> None:

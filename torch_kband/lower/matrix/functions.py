@@ -33,6 +33,8 @@ _FLAGS_AT_A_TIME = 256
 _FINISHED_VALUES = 128
 _CAREFULLY = "Again, without short cuts, where one failed."
 
+ChunkWork = Callable[[Frame, Numbers, bool], Chunk]  # does one chunk, carefully or not
+
 
 class Functions:
     def __init__(self, draft: KernelDraft, form: MatrixForm, schedule: Schedule, operands: Operands) -> None:
@@ -50,28 +52,31 @@ class Functions:
     def write(self) -> None:
         if self.schedule.hoist:
             self._prepare()
-        if self.schedule.segments > 1:
-            comment = "What each segment of time adds to the state."
-            self._walking("summarise", comment, self._with_values(self.earlier), self.segments.summarise)
-            if self.is_coupled:
-                comment = "What each segment of time does to the state that it is given, beside fading it."
-                self._walking("transit", comment, [(self.earlier, 1), *self.batch], self.segments.transit)
+        self._summarise()
         comment = "One chunk of time after another. The state holds all earlier steps."
         self._walking("walk", comment, self._with_values(self.segment), self._walk)
         if self.schedule.sink:
             self._finish()
         self._step()
 
+    def _summarise(self) -> None:
+        if self.schedule.segments > 1:
+            comment = "What each segment of time adds to the state."
+            self._walking("summarise", comment, self._with_values(self.earlier), self.segments.summarise)
+            if self.is_coupled:
+                comment = "What each segment of time does to the state that it is given, beside fading it."
+                self._walking("transit", comment, [(self.earlier, 1), *self.batch], self.segments.transit)
+
     def _with_values(self, segment: Index) -> Grid:
         values = [(self.form.value, self.schedule.values)] if self.form.value else []
         return [*values, *([(segment, 1)] if self.schedule.segments > 1 else []), *self.batch]
 
-    def _open(self, grid: Grid) -> tuple[Frame, dict[Index, Value]]:
+    def _open(self, grid: Grid, upright: bool = False) -> tuple[Frame, dict[Index, Value]]:
         writer, form = Writer(self.draft), self.form
         numbers = writer.spread(grid)
         places = {index: Place(numbers[index]) for index in form.batch}
         if form.value in numbers and form.value:
-            axis = Axis(ROW - 1 if self.schedule.transposed else CHANNEL, "e", dict(grid)[form.value])
+            axis = Axis(ROW - 1 if self.schedule.transposed and not upright else CHANNEL, "e", dict(grid)[form.value])
             start = writer.tiles("mul", numbers[form.value], axis.size) if axis.size < form.value.extent else None
             places[form.value] = fixed_width(writer, form.value, axis, start)
         return with_keys(Frame(writer, places), form), numbers
@@ -86,29 +91,37 @@ class Functions:
             self.unstable.store(chunk.frame, numbers, [("unstable", chunk.unstable)])
 
     def _prepare(self) -> None:
-        time, warps = self.form.time, self.schedule.side_warps
-        frame, numbers = self._open(self.chunks)
-        chunk, doubts = self._chunk(frame, numbers[time]), Shelf[str]("chunk", self.chunks)
-        self.prepared.store(frame, numbers, self._parts(chunk, numbers))
-        if chunk.doubt:
-            doubts.store(frame, numbers, [("doubt", chunk.doubt)])
+        def body(frame: Frame, numbers: Numbers, careful: bool) -> Chunk:
+            chunk = self._chunk(frame, numbers[self.form.time], careful)
+            self.prepared.store(frame, numbers, self._parts(chunk, numbers))
+            return chunk
+
         comment = "For every chunk at once, the work that does not read the state."
-        frame.writer.finish("prepare", comment, warps, 1, self.schedule.max_registers)
-        if not chunk.doubt:
+        self._every_chunk("prepare", comment, self.batch, body, self.schedule.side_warps, self.schedule.max_registers)
+
+    def _every_chunk(
+        self, name: str, comment: str, beside: Grid, body: ChunkWork, warps: int, registers: int | None
+    ) -> None:
+        time, rows = self.form.time, self.schedule.rows
+        frame, numbers = self._open([(time, rows), *beside], upright=True)
+        doubt, doubts = body(frame, numbers, False).doubt, Shelf[str]("chunk", [(time, rows), *beside])
+        if doubt:
+            doubts.store(frame, numbers, [("doubt", doubt)])
+        frame.writer.finish(name, comment, warps, 1, registers)
+        if not doubt:
             return
         group = Axis(ROW - 2, "chunks", _CHUNKS_A_CAREFUL_PROGRAM)
-        frame, numbers = self._open([(time, self.schedule.rows * group.size), *self.batch])
-        tiles, count = frame.tiles, frame.writer.blocks(time, self.schedule.rows)
+        frame, numbers = self._open([(time, rows * group.size), *beside], upright=True)
+        tiles, count = frame.tiles, frame.writer.blocks(time, rows)
         first = named(tiles("mul", numbers[time], group.size), "first")
         tiles.exit_if(tiles("eq", self._any(frame, doubts, numbers, first, group), 0))
 
         def again(number: Value, nothing: State) -> State:
-            here = {**numbers, time: number}
-            self.prepared.store(frame, here, self._parts(self._chunk(frame, number, careful=True), here))
+            body(frame, {**numbers, time: number}, True)
             return nothing
 
         tiles.loop("chunk", (first, tiles("minimum", tiles("add", first, group.size), count), 1), {}, again, group.size)
-        frame.writer.finish("prepare_carefully", _CAREFULLY, self._careful_warps(), 1)
+        frame.writer.finish(f"{name}_carefully", _CAREFULLY, self._careful_warps(), 1)
 
     def _careful_warps(self) -> int:
         """It holds several float32 tiles at once."""
@@ -126,7 +139,14 @@ class Functions:
             frame.writer.finish(f"{name}_carefully", _CAREFULLY, self._careful_warps(), 1)
 
     def _over_segment(
-        self, frame: Frame, numbers: Numbers, doubts: Shelf[str] | None, state: State, visit: Visit
+        self,
+        frame: Frame,
+        numbers: Numbers,
+        doubts: Shelf[str] | None,
+        state: State,
+        visit: Visit,
+        backwards: bool = False,
+        only_if: Value | None = None,
     ) -> State:
         """The state after the program's chunks. With no place for doubts, they are done carefully."""
         tiles, schedule, time, careful = frame.tiles, self.schedule, self.form.time, doubts is None
@@ -135,9 +155,11 @@ class Functions:
             span = tiles("floordiv", tiles("add", stop, schedule.segments - 1), schedule.segments)
             first = named(tiles("mul", segment, span), "first")
             stop = named(tiles("minimum", tiles("add", first, span), stop), "stop")
-        doubted = []
+        doubted, stop = [], tiles.masked(only_if, stop, 0)
 
         def step(number: Value, state: State) -> State:
+            if backwards:
+                number = named(tiles("sub", tiles("sub", frame.writer.blocks(time, schedule.rows), 1), number), "back")
             chunk, here = self._chunk(frame, number, careful), {**numbers, time: number}
             prepared = self.prepared.load(frame, here) if schedule.hoist else dict(self._parts(chunk, here))
             following = visit(chunk, prepared, here, state)
@@ -146,7 +168,7 @@ class Functions:
                 following["doubt"] = tiles("or", state["doubt"], chunk.doubt)
             return following
 
-        trips = cdiv(time.extent, schedule.rows * schedule.segments)
+        trips = cdiv(time.extent, schedule.rows * schedule.segments) / (2 if only_if else 1)
         state = {**state, "doubt": tiles.value(0)}
         final = tiles.loop("chunk", (first, stop, 1), state, step, trips, prefetch=not careful, stages=schedule.stages)
         doubt = final.pop("doubt")
@@ -161,8 +183,7 @@ class Functions:
             advance = Advance(chunk, prepared, state)
             following = advance.states()
             if self.schedule.sink:
-                kept = {x: chunk.operand(state[x]) if len(state[x].axes) > 1 else state[x] for x in names}
-                self.starts.store(frame, here, kept.items())
+                self.starts.store(frame, here, [(name, chunk.kept(state[name])) for name in names])
             else:
                 advance.store_outputs()
             return following

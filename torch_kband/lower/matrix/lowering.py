@@ -46,17 +46,17 @@ def _recognised(form: Recurrence) -> tuple[MatrixForm, Parts]:
 
 class Chunked:
     def __init__(self, form: Recurrence, arithmetic: Arithmetic) -> None:
-        self.form, self._parts = _recognised(form)
+        self.form, self.parts = _recognised(form)
         self._arithmetic = arithmetic
         self._values = tile_size(self.form.value.extent) if self.form.value else 16
         self._keys = tile_size(self.form.key.extent)
-        self._itemsize = 2 if self._operands(arithmetic).dtype == "bfloat16" else 6  # float32 may be held in two parts
-        is_too_large = self._values > _MAX_VALUES or self._itemsize * self._keys * self._values > _SHARED_BYTES
+        self.itemsize = 2 if self.operands(arithmetic).dtype == "bfloat16" else 6  # float32 may be held in two parts
+        is_too_large = self._values > _MAX_VALUES or self.itemsize * self._keys * self._values > _SHARED_BYTES
         if self.form.across and is_too_large:
             raise Unsupported("a reduction along the value channels needs more of the state than fits on chip")
-        self._side = self._parts.side and Stepped(self._parts.side, arithmetic)
+        self._side = self.parts.side and Stepped(self.parts.side, arithmetic)
 
-    def _operands(self, arithmetic: Arithmetic) -> Operands:
+    def operands(self, arithmetic: Arithmetic) -> Operands:
         return arithmetic.operands(Op("add", tuple(self.form.operands()) or (ONE,)), unbounded=True)
 
     def choices(self) -> Mapping[str, tuple[Any, ...]]:
@@ -76,15 +76,15 @@ class Chunked:
         if not self._arithmetic.narrow:
             choices["exact_dots"] = (False, True)
         gates = [state.decay for state in form.states if form.key in state.decay.free]
-        if self._operands(self._arithmetic).dtype == "bfloat16" and any(logarithm(x)[1] is ONE for x in gates):
+        if self.operands(self._arithmetic).dtype == "bfloat16" and any(logarithm(x)[1] is ONE for x in gates):
             choices["scan_by_dot"] = (False, True)
         return choices
 
     def starts(self) -> list[Schedule]:
-        return list(dict.fromkeys(map(self._fitted, _STARTS)))
+        return list(dict.fromkeys(self.fitted(start, self.choices()) for start in _STARTS))
 
-    def _fitted(self, start: Schedule) -> Schedule:
-        form, choices = self.form, self.choices()
+    def fitted(self, start: Schedule, choices: Mapping[str, tuple[Any, ...]]) -> Schedule:
+        form = self.form
         values = min(choices["values"], key=lambda size: abs(size - start.values))
         start = replace(start, values=values, scan_by_dot=start.scan_by_dot and "scan_by_dot" in choices)
         coupled = max(sum(bool(write.read) for write in state.writes) for state in form.states)
@@ -96,7 +96,7 @@ class Chunked:
             )
         programs = prod(index.extent for index in form.batch) * cdiv(form.value.extent if form.value else 1, values)
         most = min(_PROGRAMS // programs, form.time.extent // (start.rows * _LEAST_CHUNKS))
-        if coupled and 2 * self._itemsize * self._keys**2 > _SHARED_BYTES:  # what a segment does is a square of keys
+        if coupled and 2 * self.itemsize * self._keys**2 > _SHARED_BYTES:  # what a segment does is a square of keys
             most = 1
         # A split does the state's work twice, so a half-empty GPU is not worth one.
         return replace(start, segments=max(n for n in choices["segments"] if n == 1 or 2 < n <= most))
@@ -109,14 +109,14 @@ class Chunked:
             coupled, sources = (sum(bool(getattr(x, part)) for x in state.writes) for part in ("read", "value"))
             width += keys * (reads + writes + coupled) + schedule.values * sources
             width += schedule.rows * (reads * writes + coupled * sources)
-        return self._itemsize * (schedule.stages * schedule.rows * width + 2 * keys * schedule.values)
+        return self.itemsize * (schedule.stages * schedule.rows * width + 2 * keys * schedule.values)
 
     def write(self, draft: KernelDraft, schedule: Schedule) -> None:
         form = self.form
         if self._side:
             self._side.write(draft, self._side.starts()[0])
-            for buffer in self._parts.buffers:
+            for buffer in self.parts.buffers:
                 draft.add_stage_buffer(buffer)
         draft.learn_sizes(*(output.target for output in (*form.outputs, *form.finals)), *form.operands())
         schedule = replace(schedule, hoist=schedule.hoist or schedule.sink)
-        Functions(draft, form, schedule, self._operands(draft.arithmetic)).write()
+        Functions(draft, form, schedule, self.operands(draft.arithmetic)).write()

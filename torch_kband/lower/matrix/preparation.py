@@ -24,15 +24,15 @@ Part = tuple[tuple[str | int, ...], Value | Expr]
 Prepared = dict[tuple[str | int, ...], Value | Expr]
 
 
-def prepare(chunk: Chunk) -> Iterator[Part]:
+def prepare(chunk: Chunk, with_inverse: bool = False) -> Iterator[Part]:
     """Each part as soon as it is made, so that it can leave the registers before the next is begun."""
-    for key, part in _Preparer(chunk).parts():
+    for key, part in _Preparer(chunk, with_inverse).parts():
         yield key, named(part, str(key[0])) if isinstance(part, Value) else part
 
 
 class _Preparer:
-    def __init__(self, chunk: Chunk) -> None:
-        self.chunk = chunk
+    def __init__(self, chunk: Chunk, with_inverse: bool) -> None:
+        self.chunk, self._with_inverse = chunk, with_inverse
         # States that decay and are written alike, such as a sum and its normaliser, share these.
         self._decay = cache(partial(decay_in, chunk))
         self._pairs = cache(lambda gate, read, key: self._decay(gate).pairs(read, key))
@@ -60,15 +60,12 @@ class _Preparer:
         if state.is_coupled:
             yield from self._uncoupled(state)
 
-    def _factor(self, expr: Expr) -> Value | None:
-        return None if expr is ONE else self.chunk.frame(expr) if isinstance(expr, Const) else self.chunk.stepwise(expr)
-
     def _by_column(self, factor: Value | None) -> Value | None:
         return factor and self.chunk.as_columns(factor)
 
     def _with(self, scaled: Scaled, scale: Expr) -> tuple[Value, Value | None]:
         """A decayed tile takes the factors in. A plain one keeps them apart, since it may be only a load."""
-        chunk, factors = self.chunk, [x for x in (scaled.factor, self._factor(scale)) if x]
+        chunk, factors = self.chunk, [x for x in (scaled.factor, self.chunk.factor(scale)) if x]
         if isinstance(scaled.tile, Value):
             return chunk.times(scaled.tile, *factors), None
         return chunk.keyed(scaled.tile), chunk.times(*factors) if factors else None
@@ -81,8 +78,8 @@ class _Preparer:
             yield (factor_role, number), Const(factor.detail) if factor.op == "constant" else factor
 
     def _scores(self, state: MatrixState, read: Read, write: Write) -> Value:
-        chunk, scale = self.chunk, None if write.read else self._by_column(self._factor(write.scale))
-        scores = chunk.times(self._pairs(state.decay, read, write.key), self._factor(read.scale), scale)
+        chunk, scale = self.chunk, None if write.read else self._by_column(self.chunk.factor(write.scale))
+        scores = chunk.times(self._pairs(state.decay, read, write.key), chunk.factor(read.scale), scale)
         return chunk.tiles("where", chunk.earlier(read.written), scores, 0.0)
 
     def _uncoupled(self, state: MatrixState) -> Iterator[Part]:
@@ -90,11 +87,13 @@ class _Preparer:
         chunk, writes = self.chunk, state.writes
         reads = {number: write.read for number, write in enumerate(writes) if write.read}
         solved = self._inverse(tuple(((a, b), self._scores(state, reads[a], writes[b])) for a in reads for b in reads))
+        if self._with_inverse:
+            yield from ((("inverse", *at), chunk.operand(block)) for at, block in solved.items())
         for own in reads:
             for source, write in enumerate(writes):
                 mix = None
                 if write.value and write.read:
-                    mix = chunk.times(solved[own, source], self._by_column(self._factor(write.scale)))
+                    mix = chunk.times(solved[own, source], self._by_column(chunk.factor(write.scale)))
                 for other, read in reads.items() if write.value and not write.read else ():
                     mix = square_product(chunk, solved[own, other], self._scores(state, read, write), mix)
                 if mix:

@@ -15,11 +15,16 @@ from torch_kband.tile.program import Axis, Value
 Numbers = Mapping[Index, Value]  # of a program's blocks
 Visit = Callable[[Chunk, Prepared, Numbers, State], State]
 Walk = Callable[[State, Visit], State]  # over a program's own chunks
+Move = Callable[[Chunk, Prepared, Numbers, State, bool], Advance]  # across one chunk, with its values or without
+
+
+def _forwards(chunk: Chunk, prepared: Prepared, _: Numbers, state: State, values: bool) -> Advance:
+    return Advance(chunk, prepared, state, values)
 
 
 class Segments:
-    def __init__(self, form: MatrixForm, count: int, batch: Grid, operands: Operands) -> None:
-        self.form, self.operands = form, operands
+    def __init__(self, form: MatrixForm, count: int, batch: Grid, operands: Operands, move: Move = _forwards) -> None:
+        self.form, self.operands, self._move = form, operands, move
         self.own, self.earlier = Index("segment", count), Index("earlier", count - 1)
         self._added = Shelf[str]("added", [(self.earlier, 1), *batch], form.value)
         self._moved = Shelf[str]("moved", [(self.earlier, 1), *batch])
@@ -29,8 +34,8 @@ class Segments:
     def _with_fades(self, frame: Frame, walk: Walk, states: State, values: bool) -> State:
         fades = {f"fade{number}": number for number in range(len(self.form.states))}
 
-        def visit(chunk: Chunk, prepared: Prepared, _: Numbers, state: State) -> State:
-            advance = Advance(chunk, prepared, state, values)
+        def visit(chunk: Chunk, prepared: Prepared, here: Numbers, state: State) -> State:
+            advance = self._move(chunk, prepared, here, state, values)
             return advance.states() | {x: chunk.times(state[x], advance.factor("fade", n)) for x, n in fades.items()}
 
         return walk(states | dict.fromkeys(fades, frame.tiles.broadcast(1.0, (self._keys,))), visit)
@@ -51,8 +56,15 @@ class Segments:
 
     def first_state(self, frame: Frame, numbers: Numbers) -> State:
         """Of the program's segment."""
-        products, states = Products(frame, self.operands), enumerate(self.form.states)
-        initial = {state_name(n): frame.padded(x.initial, self.form.key, 0.0, also=x.load.free) for n, x in states}
+        return self.carried(frame, numbers, self.initial(frame))
+
+    def initial(self, frame: Frame) -> State:
+        states = enumerate(self.form.states)
+        return {state_name(n): frame.padded(x.initial, self.form.key, 0.0, also=x.load.free) for n, x in states}
+
+    def carried(self, frame: Frame, numbers: Numbers, initial: State) -> State:
+        """Through the segments before the program's."""
+        products = Products(frame, self.operands)
         if self.own not in numbers:
             return initial
 

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import torch
 
 from torch_kband.formula.nodes import Expr, Index, Tensor
-from torch_kband.lower.frame import Frame
+from torch_kband.lower.frame import Frame, State
 from torch_kband.lower.writer import tile_size
 from torch_kband.region.graph import TensorSpec
 from torch_kband.tile.builder import named
@@ -57,6 +57,22 @@ class Shelf(Generic[Key]):
 
     def tiles(self, frame: Frame, numbers: Mapping[Index, Value]) -> dict[Key, Value]:
         return {key: part for key, part in self.load(frame, numbers).items() if isinstance(part, Value)}
+
+    def any_set(self, frame: Frame, lanes: Axis) -> Value:
+        """1 if one of all the flags on the shelf is 1, else 0."""
+        tiles, count = frame.tiles, frame.tiles.value(1)
+        for index, size in self._grid:
+            count = tiles("mul", count, frame.writer.blocks(index, size))
+        pointers = [frame.writer.pointer(kept[0]) for kept in self._kept.values() if isinstance(kept, tuple)]
+
+        def look(first: Value, state: State) -> State:
+            slots, found = tiles("add", first, tiles.lanes(lanes)), state["found"]
+            for pointer in pointers:
+                found = tiles("or", found, tiles.load(tiles("add", pointer, slots), "int32", tiles("lt", slots, count)))
+            return {"found": found}
+
+        found = tiles.loop("first", (0, count, lanes.size), {"found": tiles.broadcast(0, (lanes,))}, look, 1)
+        return tiles.reduce("max", found["found"], lanes)
 
     def _wide_axis(self, frame: Frame) -> Axis | None:
         return frame.axis(self._wide) if self._wide in frame.places and self._wide else None

@@ -45,11 +45,11 @@ class _Step:
 
     def _cleared(self, product: Value, factor: Expr) -> Value:
         """A choice that drops a term drops its NaN too, which the factor of 0 that stands for it would not."""
-        dropped = _chooses_zero(factor)
+        dropped = chooses_zero(factor)
         return product if dropped is build.FALSE else self.frame.tiles("where", self.frame(dropped), 0.0, product)
 
 
-def _chooses_zero(factor: Expr) -> Expr:
+def chooses_zero(factor: Expr) -> Expr:
     @cache
     def condition(expr: Expr) -> Expr:
         match expr:

@@ -1,6 +1,103 @@
+"""The chunked backward lowering: its first guesses and choices, and the order of its parts."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
 from torch_kband.formula.errors import Unsupported
+from torch_kband.formula.nodes import Output
+from torch_kband.formula.recurrence import Recurrence
+from torch_kband.lower.backward.collector import Collector
+from torch_kband.lower.backward.matrix.functions import BackwardFunctions
+from torch_kband.lower.backward.steps.scanned import ScannedBackward
+from torch_kband.lower.backward.steps.stepped import SteppedBackward
+from torch_kband.lower.backward.wiring import Wiring
+from torch_kband.lower.matrix.form import MatrixForm
+from torch_kband.lower.matrix.lowering import Chunked
+from torch_kband.lower.precision import Arithmetic
+from torch_kband.lower.schedule import Schedule
+from torch_kband.lower.steps.stepped import Stepped
+from torch_kband.lower.writer import KernelDraft, tile_size
+
+_LONG = Schedule("chunked", rows=64, values=64, stages=3, hoist=True, transposed=True, scan_by_dot=True)
+_SHORT = replace(_LONG, rows=32, stages=4, side_warps=2)
+_STARTS = (
+    _LONG,
+    _SHORT,
+    replace(_LONG, apart=True, transposed=False, max_registers=168),
+    replace(_SHORT, apart=True, side_warps=4),
+    replace(_LONG, side_warps=8, stages=4),
+)
+_STATE_BYTES = 64 * 1024  # of one program's part of a state, beside which it holds as much of the cotangent
+_MOST_VALUES = 256
 
 
 class MatrixBackward:
-    def __init__(self, form, wiring, arithmetic) -> None:
-        raise Unsupported("there is no such backward kernel")
+    """Raises `Unsupported` unless the chunked lowering applies, and the stepped one as its last resort."""
+
+    def __init__(self, form: Recurrence, wiring: Wiring, arithmetic: Arithmetic) -> None:
+        self._forward, self._wiring = Chunked(form, arithmetic), wiring
+        self._last_resort = SteppedBackward(form, wiring, arithmetic)
+        self.form = matrix = _given(self._forward.form, wiring)
+        values, keys = tile_size(matrix.value.extent if matrix.value else 1), tile_size(matrix.key.extent)
+        fitting = _STATE_BYTES // (self._forward.itemsize * keys)
+        self._values = min(values, _MOST_VALUES, 1 << (fitting.bit_length() - 1))
+        # All value channels add to the cotangent of a state that has none.
+        self._is_whole = bool(matrix.value and any(matrix.value not in x.load.free for x in matrix.states))
+        if (self._is_whole or matrix.across) and self._values < values:
+            raise Unsupported("a sum along the value channels needs more of the state than fits on chip")
+
+    def choices(self) -> Mapping[str, tuple[Any, ...]]:
+        choices = {name: x for name, x in self._forward.choices().items() if name not in ("hoist", "sink")}
+        choices |= {"apart": (False, True), "two_trips": (False, True), "side_registers": (None, 168, 128)}
+        return choices | ({"values": (self._values,)} if self._is_whole else {})
+
+    def starts(self) -> list[Schedule]:
+        choices = self.choices()
+        return list(dict.fromkeys(self._forward.fitted(start, choices) for start in _STARTS))
+
+    def write(self, draft: KernelDraft, schedule: Schedule) -> None:
+        form, wiring, parts = self.form, self._wiring, self._forward.parts
+        collector = Collector(draft, wiring)
+        draft.learn_sizes(*filter(None, (wiring.cotangent(x.target) for x in (*form.outputs, *form.finals))))
+        draft.learn_sizes(*form.operands())
+        followed = [buffer.target.tensor for buffer in parts.buffers if buffer.target.kind == "float"]
+        if parts.side and parts.buffers:
+            side = Stepped(replace(parts.side, outputs=parts.buffers, finals=()), draft.arithmetic)
+            side.write(draft, side.starts()[0])
+            for buffer in parts.buffers:
+                draft.add_stage_buffer(buffer)
+        for tensor in followed:
+            collector.follow(tensor)
+        schedule = replace(schedule, hoist=True, side_columns=self._values)
+        functions = BackwardFunctions(
+            draft, form, schedule, self._forward.operands(draft.arithmetic), wiring, collector
+        )
+        functions.write()
+        if parts.side:
+            cotangents = {**wiring.cotangents, **{tensor.name: collector.total(tensor) for tensor in followed}}
+            back = _side_backward(parts.side, Wiring(cotangents, wiring.gradients), draft.arithmetic)
+            back.write(draft, back.starts()[0], collector=collector)
+        collector.finish()
+        self._last_resort.write(draft, self._last_resort.frugal(), skip=functions.is_trusted)
+
+
+def _side_backward(side: Recurrence, wiring: Wiring, arithmetic: Arithmetic) -> SteppedBackward:
+    try:
+        return ScannedBackward(side, wiring, arithmetic)
+    except Unsupported:
+        return SteppedBackward(side, wiring, arithmetic)
+
+
+def _given(form: MatrixForm, wiring: Wiring) -> MatrixForm:
+    """Without the results that have no cotangent, and the reads that only those need."""
+
+    def given(results: tuple[Output, ...]) -> tuple[Output, ...]:
+        return tuple(result for result in results if wiring.cotangent(result.target))
+
+    needed = {name for output in given(form.outputs) for name in output.value.names()}
+    for name, _, body in reversed(form.across):
+        needed.update(body.names() if name in needed else ())
+    states = tuple(replace(x, reads=tuple(read for read in x.reads if read[0] in needed)) for x in form.states)
+    across = tuple(reduction for reduction in form.across if reduction[0] in needed)
+    return replace(form, states=states, across=across, outputs=given(form.outputs), finals=given(form.finals))
