@@ -1,8 +1,16 @@
+import json
+
 import pytest
 import torch
 
 from tests.gradient_checks import cotangents_for, gradient_of, true_gradients
-from torch_kband.region.run import run
+from torch_kband.region.listing import backward_listing, listing
+from torch_kband.region.resize import resized
+from torch_kband.region.restatement import trace_restatement
+from torch_kband.region.run import as_module, run
+from torch_kband.region.stored import from_json, to_json
+
+CPU = torch.device("cpu")
 
 
 def attention(q, k, v, unused):
@@ -51,3 +59,48 @@ def test_a_gradient_region_runs_as_autograd_does(function, mode):
         torch.testing.assert_close(exact, truth, rtol=1e-12, atol=1e-12)
         torch.testing.assert_close(ours, truth.float())
         assert ours.stride() == spec.strides and not ours.requires_grad
+
+
+def listed(text, inputs):
+    names = {}
+    exec(text, names)
+    return names["region"](*inputs)
+
+
+@FUNCTIONS
+def test_listings_and_the_module_give_the_gradients(function):
+    region, inputs, truths = case(function)
+    results = [listed(listing(region), inputs), as_module(region, CPU)(*inputs)]
+    if function is decaying:
+        assert backward_listing(region) is None
+    else:
+        assert "autograd" not in backward_listing(region)
+        results.append(listed(backward_listing(region), inputs))
+    for result in results:
+        torch.testing.assert_close(list(result), [truth.float() for truth in truths])
+
+
+@FUNCTIONS
+def test_a_gradient_region_is_stored(function):
+    region = case(function)[0]
+    data = json.loads(json.dumps(to_json(region)))
+    assert from_json(data) == region
+    for damage in ({"wanted": [0, 0]}, {"given": [7]}, {"wanted": [0]}, {"gradient": data}, {"given": None}):
+        with pytest.raises(ValueError, match="not a stored region"):
+            from_json(data | damage)
+
+
+def test_a_gradient_region_is_resized():
+    region = resized(case(decaying)[0], {12: 17}, CPU)
+    assert [spec.shape for spec in region.inputs] == [(2, 17, 3), (2, 17, 3), (2, 3), (2, 17, 3), (2, 3)]
+    assert [spec.shape for spec in region.output_specs] == [(2, 17, 3), (2, 17, 3), (2, 3)]
+    assert resized(case(attention)[0], {9: 11}, CPU).output_specs[1].shape == (2, 11, 4)
+
+
+def test_a_restatement_of_the_forward_pass_gives_its_gradients():
+    inputs = [torch.randn(4, 5), torch.randn(4, 5)]
+    region = gradient_of(lambda x, y: x.exp() * y.exp(), inputs).region
+    restated = trace_restatement("def restated(in0, in1):\n    return (in0 + in1).exp()", region, CPU)
+    inputs.append(torch.randn(4, 5))
+    assert restated.key != region.key
+    torch.testing.assert_close(run(restated, inputs), run(region, inputs))

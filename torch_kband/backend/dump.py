@@ -12,12 +12,13 @@ from torch_kband.backend.report import RegionReport
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.printer import show
 from torch_kband.kernel.plan import Kernel
+from torch_kband.lift.faithful import faithful
 from torch_kband.lift.lifter import lift
 from torch_kband.lift.recurrence import lift_recurrence
 from torch_kband.lift.running import lift_running
 from torch_kband.lower.pairwise import recognise
 from torch_kband.region.graph import Region
-from torch_kband.region.listing import listing
+from torch_kband.region.listing import backward_listing, listing
 from torch_kband.region.run import as_module
 
 if TYPE_CHECKING:
@@ -26,19 +27,23 @@ if TYPE_CHECKING:
 
 def dump(root: Path, region: Region, device: torch.device, kernel: Kernel | None, report: RegionReport) -> None:
     specs = "".join(f"# in{number}: {spec}\n" for number, spec in enumerate(region.inputs))
+    is_plain = not (region.loops or region.own_kernel or region.gradient)
     files = {
-        "1-region.py": listing(region) if region.loops or region.own_kernel else specs + as_module(region, device).code,
+        "1-region.py": specs + as_module(region, device).code if is_plain else listing(region),
         "6-report.json": json.dumps(asdict(report), indent=2),
     }
+    if calls := backward_listing(region):
+        files["1-autograd.py"] = calls
+    lifted = faithful(region.forward, region.gradient.wanted) if region.gradient else region
     try:
-        if region.loops:
-            files["2-formula.txt"] = str(lift_recurrence(region))
+        if lifted.loops:
+            files["2-formula.txt"] = str(lift_recurrence(lifted))
         elif not region.own_kernel:
-            files["2-formula.txt"] = show(formula := lift(region))
-            files["3-sweeps.txt"] = str(recognise(formula))
+            files["2-formula.txt"] = show(formula := lift(lifted))
+            files["3-sweeps.txt"] = str(recognise(formula, differentiable=bool(region.gradient)))
     except Unsupported:
         with suppress(Unsupported):  # the report says why
-            files["2-formula.txt"] = str(lift_running(region))
+            files["2-formula.txt"] = str(lift_running(lifted))
     if kernel and report.source:
         plan = {name: part for name, part in kernel.to_dict().items() if name != "source"}
         files |= {"4-kernel.py": report.source, "5-plan.json": json.dumps(plan, indent=2)}

@@ -30,6 +30,7 @@ def list_regions(as_json: AsJson = False) -> None:
     rows = [
         {
             "key": note.region.key[:16],
+            "pass": "backward" if note.region.gradient else "forward",
             "device": note.device,
             "share": note.share,
             "line": note.line,
@@ -42,7 +43,7 @@ def list_regions(as_json: AsJson = False) -> None:
     elif rows:
         cells = ((row | {"share": f"{row['share'] or 0:.0%}"}).values() for row in rows)
         texts = ([printable(str(cell or "")) for cell in row] for row in cells)
-        print_table(["key", "device", "share", "line", "why it does not lift"], texts)
+        print_table(["key", "pass", "device", "share", "line", "why it does not lift"], texts)
     else:
         typer.echo(_none_yet())
 

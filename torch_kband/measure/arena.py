@@ -58,6 +58,16 @@ class Arena:
         for guarded in self._written.values():
             guarded.fill(JUNK)
 
+    def check_repeatable(self) -> None:
+        """Launches again."""
+        first = [x.view(_BITS[x.element_size()]).clone() for x in self.outputs]
+        for guarded in self._written.values():
+            guarded.fill(POISON)
+        self.launch()
+        for number, (bits, output) in enumerate(zip(first, self.outputs)):
+            if count := int((output.view(bits.dtype) != bits).count_nonzero()):
+                raise Fault(f"{count} elements of out{number} differ from one run to the next")
+
     def check_bounds(self) -> None:
         for number, (guarded, original) in enumerate(zip(self._inputs, self._originals)):
             if not torch.equal(guarded.memory, original):

@@ -5,13 +5,15 @@ kernel that crashes the examiner.
 """
 
 import weakref
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
 import torch._inductor
+from torch._functorch import config as functorch_config
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime.benchmarking import benchmarker
 
@@ -21,7 +23,7 @@ from torch_kband.measure.protocol import GateError
 from torch_kband.measure.reference import tf32
 from torch_kband.measure.session import Session, Tell, release_memory
 from torch_kband.region.graph import Region
-from torch_kband.region.run import as_module
+from torch_kband.region.run import as_module, pulled_back
 
 _MOST_CHARACTERS = 200_000  # of code in one reply
 
@@ -40,6 +42,34 @@ def _benchmark_in_turn(*args: Any, **kwargs: Any) -> Any:
 benchmarker.benchmark_gpu = _benchmark_in_turn  # type: ignore[method-assign]
 
 
+def _compiled(region: Region, inputs: list[torch.Tensor], options: dict[str, Any]) -> Callable[[], Any]:
+    """For a gradient, both passes, as AOTAutograd and Inductor's partitioner divide them."""
+    module, gradient = as_module(region.forward, inputs[0].device), region.gradient
+    if gradient is None:
+        return partial(cast(Any, torch._inductor.compile(module, [*inputs], options)), *inputs)
+    end, count, aten = module.graph.output_node(), len(gradient.forward.inputs), torch.ops.aten
+    for node in module.graph.find_nodes(op="call_function", target=aten.copy.default):  # it has no derivative
+        with module.graph.inserting_before(node):
+            node.update_arg(0, module.graph.call_function(aten.clone.default, node.args[:1]))
+        node.target = aten.copy_.default
+    with module.graph.inserting_before(end):  # or the backward pass would also work on zeros for these
+        detached = partial(module.graph.call_function, aten.detach.default)
+        results = enumerate(cast(Any, end.args[0]))
+        end.args = (tuple(x if n in gradient.given else detached((x,)) for n, x in results),)
+    module.recompile()
+    leaves = [x.detach().requires_grad_(n in gradient.wanted) for n, x in enumerate(inputs[:count])]
+    # Compiled at its first call, the backward pass would keep the card from the examiner meanwhile.
+    with torch.enable_grad(), functorch_config.patch(force_non_lazy_backward_lowering=True):
+        compiled: Any = torch._inductor.compile(module, [*leaves], options)
+
+    def both_passes() -> Any:
+        torch.compiler.cudagraph_mark_step_begin()
+        seeds = dict(zip(gradient.given, inputs[count:]))
+        return pulled_back(lambda tensors: compiled(*tensors), leaves, gradient.wanted, seeds)
+
+    return both_passes
+
+
 class InductorSession(Session):
     def __init__(self, folder: str, tell: Tell, region: Region | None = None) -> None:
         """`region` is a shorter one that stands in for the task's."""
@@ -51,10 +81,8 @@ class InductorSession(Session):
             inputs = self.fresh_inputs(region)
         self.modules: list[str] = []  # as Inductor generates them, or finds them in its cache
         with tf32(task.region.allow_tf32):
-            module = as_module(region or task.region, task.device)
             with mock.patch.object(GraphLowering, "save_output_code", self.modules.append, create=True):
-                compiled: Any = torch._inductor.compile(module, [*inputs], dict(task.inductor_options))
-            self.call = partial(compiled, *inputs)
+                self.call = _compiled(region or task.region, inputs, dict(task.inductor_options))
             with self.device_turn():
                 with suppress(torch.OutOfMemoryError):
                     # The first call tunes. With CUDA graphs, the second records and the third replays.

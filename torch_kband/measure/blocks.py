@@ -4,17 +4,18 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import torch
 
 from torch_kband.measure.footprint import BLOCK_STEPS, is_view
 from torch_kband.region.graph import PRODUCTS, Loop, Step
-from torch_kband.region.run import Function, in_turn
+from torch_kband.region.run import Function, in_turn, pulled_back
 
 Block = Callable[[], list[torch.Tensor]]
 
-_FEWEST_BLOCKS = 4  # capturing one costs about as much as running three
+SHORT = 4 * BLOCK_STEPS  # capturing a block costs about as much as running three
 # A capture that fails can leave the allocator unusable, so only steps that are known to be plain launches are tried.
 _NOT_POINTWISE = (
     "_log_softmax _softmax _to_copy all amax amin any arange argmax argmin cat clone constant_pad_nd copy cumprod "
@@ -28,8 +29,62 @@ _LAUNCHES = PRODUCTS | frozenset(_NOT_POINTWISE.split())
 
 def in_blocks(loop: Loop, body: Function, tensors: Sequence[torch.Tensor], may_capture: bool) -> list[torch.Tensor]:
     """As `in_turn`. `may_capture` says that `body` does nothing but call the steps' operators."""
-    if loop.length < _FEWEST_BLOCKS * BLOCK_STEPS:
+    if loop.length < SHORT:
         return in_turn(loop, body, tensors)
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        return list(_Recomputed.apply(loop, body, may_capture, *tensors))
+    return _forward(loop, body, tensors, may_capture, lambda carries: None)
+
+
+class _Recomputed(torch.autograd.Function):
+    """Only the carries at the start of each block are saved."""
+
+    @staticmethod
+    def forward(ctx: Any, loop: Loop, body: Function, may_capture: bool, *tensors: torch.Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)
+        ctx.loop, ctx.starts = (loop, body, may_capture), []
+        return tuple(_forward(loop, body, tensors, may_capture, lambda xs: ctx.starts.append([*map(_copy, xs)])))
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> Any:
+        (loop, body, may_capture), tensors, needed = ctx.loop, ctx.saved_tensors, ctx.needs_input_grad[3:]
+        count, fixed = len(loop.carries), len(loop.carries) + len(loop.sequences)
+        tensors = [x.detach() for x in tensors]
+        carried = [n for n in range(count) if tensors[n].is_floating_point()]
+        wanted = carried + [n for n in range(count, len(tensors)) if needed[n]]
+        totals = {n: torch.zeros_like(tensors[n]) for n in wanted}
+        totals |= {n: x.clone() for n in carried if (x := cotangents[n]) is not None}
+        rows = {n: x for n, x in enumerate(cotangents) if n >= count and x is not None}
+
+        def arguments(start: int) -> list[torch.Tensor]:
+            timed = (x[start : start + BLOCK_STEPS] for x in (*tensors[count:fixed], *rows.values()))
+            return [*ctx.starts[start // BLOCK_STEPS], *timed, *(totals[n] for n in carried)]
+
+        def pull(steps: int, given: list[torch.Tensor]) -> list[torch.Tensor]:
+            function, seeds = partial(in_turn, replace(loop, length=steps), body), zip((*rows, *carried), given[fixed:])
+            return [*map(_copy, pulled_back(function, [*given[:fixed], *tensors[fixed:]], wanted, dict(seeds)))]
+
+        windows = [*map(_copy, arguments(0))]
+        block = _replayed(loop, partial(pull, BLOCK_STEPS, windows), tensors, may_capture)
+        for start in reversed(range(0, loop.length, BLOCK_STEPS)):
+            if (steps := min(BLOCK_STEPS, loop.length - start)) == BLOCK_STEPS:
+                _assign(windows, arguments(start))
+            for n, found in zip(wanted, block() if steps == BLOCK_STEPS else pull(steps, arguments(start))):
+                if n >= fixed:
+                    totals[n] += found
+                else:
+                    (totals[n] if n < count else totals[n][start : start + steps]).copy_(found)
+        return None, None, None, *(totals[n] if needed[n] else None for n in range(len(tensors)))
+
+
+def _forward(
+    loop: Loop,
+    body: Function,
+    tensors: Sequence[torch.Tensor],
+    may_capture: bool,
+    at_each_start: Callable[[list[torch.Tensor]], None],
+) -> list[torch.Tensor]:
     count, fixed = len(loop.carries), len(loop.carries) + len(loop.sequences)
     sequences, shared = tensors[count:fixed], tensors[fixed:]
     carries = [_copy(x) for x in tensors[:count]]
@@ -39,15 +94,15 @@ def in_blocks(loop: Loop, body: Function, tensors: Sequence[torch.Tensor], may_c
         results = in_turn(replace(loop, length=BLOCK_STEPS), body, [*carries, *windows, *shared])
         return [*map(_copy, results[:count]), *results[count:]]  # a carry may be a view of another, or of a window
 
-    on_gpu = bool(tensors) and all(x.is_cuda for x in tensors)
-    replay = _captured(block) if on_gpu and may_capture and all(map(_only_launches, loop.body.steps)) else None
+    replay = _replayed(loop, block, tensors, may_capture)
     rows: list[torch.Tensor] = []
     for start in range(0, loop.length, BLOCK_STEPS):
         steps = min(BLOCK_STEPS, loop.length - start)
+        at_each_start(carries)
         parts = [x[start : start + steps] for x in sequences]
         if steps == BLOCK_STEPS:
             _assign(windows, parts)
-            results = (replay or block)()
+            results = replay()
             _assign(carries, results[:count])
         else:
             results = in_turn(replace(loop, length=steps), body, [*carries, *parts, *shared])
@@ -55,6 +110,11 @@ def in_blocks(loop: Loop, body: Function, tensors: Sequence[torch.Tensor], may_c
         rows = rows or [x.new_empty(loop.length, *x.shape[1:]) for x in results[count:]]
         _assign([x[start : start + steps] for x in rows], results[count:])
     return [*carries, *rows]
+
+
+def _replayed(loop: Loop, block: Block, tensors: Sequence[torch.Tensor], may_capture: bool) -> Block:
+    on_gpu = bool(tensors) and all(x.is_cuda for x in tensors)
+    return (_captured(block) if on_gpu and may_capture and all(map(_only_launches, loop.body.steps)) else None) or block
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,9 +1,10 @@
 """The cases of one task: which draws at which lengths, each with its reference."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 import torch
 
@@ -16,7 +17,7 @@ from torch_kband.measure.loop_draws import drawer_for
 from torch_kband.measure.opened import opened
 from torch_kband.measure.pieces import pieces_of
 from torch_kband.measure.protocol import GateError, Task
-from torch_kband.measure.reference import Reference, sampled_reference, whole_reference
+from torch_kband.measure.reference import sampled_reference, whole_reference
 from torch_kband.measure.tolerance import Fault, Unusable
 from torch_kband.region.graph import Region
 
@@ -24,13 +25,19 @@ _COMPARING_BYTES = 64  # of float64 temporaries, for each element of an output
 _KEPT_SHARE = 0.1  # of the memory may hold references that only a verdict needs
 
 
+class Judged(Protocol):
+    informative: bool
+
+    def check(self, output: torch.Tensor) -> float: ...
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
     region: Region
     inputs: list[torch.Tensor]
-    reference: Reference
-    others: tuple[Callable[[], Reference], ...] = ()  # as right, with ties in another order
+    reference: Mapping[int, Judged]
+    others: tuple[Callable[[], Mapping[int, Judged]], ...] = ()  # as right, with ties in another order
 
     @property
     def informative(self) -> bool:
@@ -48,7 +55,7 @@ class Case:
             raise
 
 
-def _check(reference: Reference, outputs: Sequence[torch.Tensor]) -> float:
+def _check(reference: Mapping[int, Judged], outputs: Sequence[torch.Tensor]) -> float:
     errors = []
     for number, expected in reference.items():
         try:
@@ -98,14 +105,17 @@ class Cases:
 
     def hard(self) -> Iterator[Case]:
         """At the greatest length whose whole truth fits, since only eager can tell which of these draws are fair."""
-        fitting = [drawer for drawer in (self._full, *self._others) if drawer not in self._too_large]
-        if not fitting:
-            raise GateError("the truth does not fit in memory at any length, and a written kernel needs all of it")
-        drawer = self._full if self._full in fitting else max(fitting, key=_input_bytes)
+        drawer = self._for_every_draw()
         if drawer.real is None and self.quick()[0].name == Draw.POSITIVE.value:
             # Nothing else tells the hard draws to keep their sign.
             drawer = Drawer(drawer.region, drawer.draw(Draw.POSITIVE), self._device)
         yield from self._new(drawer, drawer.hard_draws(), [])
+
+    def _for_every_draw(self) -> Drawer:
+        fitting = [drawer for drawer in (self._full, *self._others) if drawer not in self._too_large]
+        if not fitting:
+            raise GateError("the truth does not fit in memory at any length, and a written kernel needs all of it")
+        return self._full if self._full in fitting else max(fitting, key=_input_bytes)
 
     def _new(self, drawer: Drawer, draws: list[Draw], seen: list[Case]) -> Iterator[Case]:
         for draw in draws:
@@ -128,7 +138,7 @@ class Cases:
                 built = self._build(drawer, draw)
             except Unusable as reason:
                 built = str(reason)
-            size = _input_bytes(drawer) + 12 * _output_elements(drawer.region)
+            size = _input_bytes(drawer) + 12 * _output_elements(self._checked(drawer.region))
             if keep or isinstance(built, str) or size < self._room:
                 self._built[drawer, draw] = built
                 self._room -= 0 if isinstance(built, str) else size
@@ -138,9 +148,7 @@ class Cases:
         return self._judged(drawer, draw, drawer.draw(draw), draw.value)
 
     def _judged(self, drawer: Drawer, draw: Draw, inputs: list[torch.Tensor], name: str) -> Case:
-        region, real = drawer.region, draw is Draw.REAL
-        if region is not self._full.region:
-            name += f" of shapes {', '.join(str(list(spec.shape)) for spec in region.inputs)}"
+        region, real, name = drawer.region, draw is Draw.REAL, self._with_shapes(name, drawer)
         if drawer not in self._too_large:
             first, *others = (
                 partial(whole_reference, region, inputs, drawer.roles, real, draw in HARD, ties)
@@ -163,9 +171,20 @@ class Cases:
         except Exception as error:
             raise GateError(f"the truth does not fit in memory, and rows of it cannot be sampled: {error}") from error
 
-    def _fits(self, region: Region) -> bool:
+    def _with_shapes(self, name: str, drawer: Drawer) -> str:
+        shapes = ", ".join(str(list(spec.shape)) for spec in drawer.region.inputs)
+        return name if drawer.region is self._full.region else f"{name} of shapes {shapes}"
+
+    def _checked(self, region: Region) -> Region:
+        """What a kernel computes of the inputs that are drawn for this region."""
+        return region
+
+    def _bytes_for_truth(self, region: Region) -> float:
         limit = available_bytes(self._device) if self._memory_limit is None else self._memory_limit
-        room = (limit - _COMPARING_BYTES * _output_elements(region)) / PEAK_MARGIN
+        return (limit - _COMPARING_BYTES * _output_elements(self._checked(region))) / PEAK_MARGIN
+
+    def _fits(self, region: Region) -> bool:
+        room = self._bytes_for_truth(region)
         if peak_bytes(region, torch.float64) <= room:
             return True
         pieces = pieces_of(region, self._device) if region.loops else None

@@ -32,6 +32,9 @@ class Draw(Enum):
     MANY = "integers up to the longest axis"
     SIGNED = "integers and float masks of either sign"
     WIDE = "large integers"
+    ONES = "cotangents of all ones"
+    LAST = "cotangents in the last row alone"
+    ALONE = "a cotangent for the smallest output alone"
 
 
 # For formulas that diverge, or leave their domain, on normal values.

@@ -23,7 +23,17 @@ from torch_kband.measure.draws import compact
 from torch_kband.measure.environment import host_bytes
 from torch_kband.measure.footprint import peak_bytes
 from torch_kband.measure.own_configs import Setting, fastest
-from torch_kband.measure.protocol import ITS_OWN, LOWER_BOUND, Baseline, GateError, Resources, Task, Trial, Verdict
+from torch_kband.measure.protocol import (
+    ITS_OWN,
+    LOWER_BOUND,
+    Baseline,
+    GateError,
+    Resources,
+    Task,
+    Trial,
+    Verdict,
+    uses_atomics,
+)
 from torch_kband.measure.remote import WORKER, Remote
 from torch_kband.measure.serve import Message
 from torch_kband.measure.session import TASK_FILE
@@ -77,6 +87,7 @@ class Gate:
         if baseline_seconds is None:
             tuned = any(value for name, value in task.inductor_options if name.startswith("max_autotune"))
             baseline_seconds = PATIENT_BASELINE_SECONDS if tuned else BASELINE_SECONDS
+            baseline_seconds *= 2 if task.region.gradient else 1
         self.task = task
         self._workers = workers or max(1, min(len(os.sched_getaffinity(0)) - 2, _MOST_COMPILERS))
         self._kernel_seconds, self._baseline_seconds = kernel_seconds, baseline_seconds
@@ -129,6 +140,13 @@ class Gate:
         verdict = self._race(kernel) if self._on_gpu else Verdict()
         fault = verdict.fault or self._examiner.ask("check_again", kernel).get("fault")
         return replace(verdict, fault=fault, error=checked["error"])
+
+    def times(self, kernels: Sequence[Kernel], region: Region) -> list[float | None]:
+        """GPU times on the same function at other sizes, unchecked. None for a kernel that does not run there."""
+        compiling = {kernel: self._compile(kernel, [region]) for kernel in kernels if self._on_gpu}
+        sound = [kernel for kernel, futures in compiling.items() if not _first_fault(futures)]
+        replies = {kernel: self._examiner.ask("time_at", kernel, region) for kernel in sound}
+        return [replies.get(kernel, {}).get("milliseconds") for kernel in kernels]
 
     def baseline(self) -> Baseline:
         if not self._on_gpu:
@@ -197,6 +215,8 @@ class Gate:
     def _compile(self, kernel: Kernel, regions: Sequence[Region]) -> Compiling:
         try:
             bindings = [bind(kernel, region) for region in regions]
+            if self.task.region.gradient and uses_atomics(kernel):
+                raise KernelError("a backward kernel must give the same bits on every run, so it may use no atomics")
             scratch = max(sum(buffer.bytes for buffer in binding.buffers) for binding in bindings)
             if scratch > self._scratch_limit:
                 raise KernelError(f"its buffers take {scratch >> 20} MiB, and the limit is {self._scratch_limit >> 20}")
@@ -233,7 +253,8 @@ class Gate:
             ours.append(reply["milliseconds"])
         name = theirs[0]["baseline"]
         baseline = statistics.median(reply["milliseconds"] for reply in theirs if reply["baseline"] == name)
-        if self.task.region.loops and name == LOWER_BOUND and statistics.median(ours) >= baseline:
+        passes = 2 if self.task.region.gradient else 1  # the time of the forward kernel will be added
+        if self._longest_loop and name == LOWER_BOUND and passes * statistics.median(ours) >= baseline:
             baseline, name = self._closer_stand_in
         return Verdict(milliseconds=statistics.median(ours), baseline_milliseconds=baseline, baseline=name)
 
@@ -252,11 +273,11 @@ class Gate:
 
     def _stand_in(self, whole_calls: bool) -> Message:
         # Inductor may fuse the steps of an unrolled loop, so it can be far faster than eager.
-        return self._examiner.ask(*(("unrolled_bound",) if self.task.region.loops else ("time_eager", whole_calls)))
+        return self._examiner.ask(*(("unrolled_bound",) if self._longest_loop else ("time_eager", whole_calls)))
 
     @property
     def _longest_loop(self) -> int:
-        return max((loop.length for loop in self.task.region.loops), default=0)
+        return max((loop.length for loop in self.task.region.forward.loops), default=0)
 
     @cached_property
     def _closer_stand_in(self) -> tuple[float, str]:

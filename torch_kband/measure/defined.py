@@ -1,6 +1,6 @@
 """Running a region only where torch defines its result, with a chosen order for the ties that it leaves open."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
 from functools import partial
 from math import prod
@@ -21,6 +21,8 @@ SORTED_ARGUMENTS = ("sorted_sequence", "boundaries")
 _WRAPPING = frozenset({"index", "_unsafe_index", "index_put", "take", "put", "index_fill"})
 DIVISIONS = frozenset({"div", "floor_divide", "remainder", "fmod"})
 _DISORDER = 1e-9  # a parallel running sum is not quite monotonic
+
+Disturbance = Callable[[Region, Step, bool, Any], Any]  # of an owner, its step, whether in a loop, and the operator
 
 
 class Ties(Enum):
@@ -61,15 +63,20 @@ def run_defined(
     widen: torch.dtype | None = None,
     ties: Ties = Ties.AS_TORCH,
     tip: bool = False,
+    disturb: Disturbance | None = None,
 ) -> list[torch.Tensor]:
     """As `run`, but raises `Unusable` before a step that on a GPU would end the process or give garbage.
 
     With `tip`, a value within rounding of a threshold falls on its other side.
     """
 
-    bodies = [loop.body for loop in region.loops]
+    bodies = [loop.body for loop in region.forward.loops]
 
     def operator_of(owner: Region, step: Step) -> Any:
+        operator = undisturbed(owner, step)
+        return disturb(owner, step, owner in bodies, operator) if disturb else operator
+
+    def undisturbed(owner: Region, step: Step) -> Any:
         if _is_guarded(owner, step):
             return partial(_call, owner, step, ties, widen is torch.float64)
         if tip and has_threshold(owner, step):
@@ -84,7 +91,9 @@ def run_defined(
     is_large = region.loops and PEAK_MARGIN * peak_bytes(region, widen) > available_bytes(inputs[0].device)
     if is_large and (pieces := pieces_of(region, inputs[0].device)):
         return pieces.run(inputs, lambda piece, parts, loop: run(piece, parts, widen, operator_of, loop), run_loop)
-    return run(region, inputs, widen, operator_of, run_loop)
+    # On this thread, a backward pass is captured in a CUDA graph as any other launches are.
+    with torch.autograd.set_multithreading_enabled(False):
+        return run(region, inputs, widen, operator_of, run_loop)
 
 
 def _is_guarded(region: Region, step: Step) -> bool:

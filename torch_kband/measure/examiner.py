@@ -15,17 +15,26 @@ from torch_kband.measure import timing
 from torch_kband.measure.arena import Arena, StrayWrite
 from torch_kband.measure.cases import Case, Cases
 from torch_kband.measure.footprint import available_bytes, peak_bytes
+from torch_kband.measure.gradient_cases import GradientCases, LoopGradientCases
 from torch_kband.measure.loop_cases import LoopCases
 from torch_kband.measure.own_cases import OwnCases
-from torch_kband.measure.protocol import LOWER_BOUND, GateError, Resources
+from torch_kband.measure.protocol import LOWER_BOUND, GateError, Resources, Task
 from torch_kband.measure.reference import tf32
 from torch_kband.measure.session import Session, Tell
 from torch_kband.measure.tolerance import Fault
+from torch_kband.region.graph import Region
 from torch_kband.region.run import run
 
 Reply = dict[str, Any]
 
 _LAUNCH_MILLISECONDS = 2.0  # enough to tell which launch is the longest
+
+
+def cases_for(task: Task, memory_limit: int | None = None) -> Cases:
+    region = task.region
+    if region.gradient:
+        return (LoopGradientCases if region.forward.loops else GradientCases)(task, memory_limit)
+    return (LoopCases if region.loops else OwnCases if region.own_kernel else Cases)(task, memory_limit)
 
 
 class Examiner(Session):
@@ -35,9 +44,7 @@ class Examiner(Session):
         super().__init__(folder, tell)
         self._runners: dict[tuple[Kernel, str], Runner] = {}
         with self.device_turn():
-            region = self.task.region
-            kind = LoopCases if region.loops else OwnCases if region.own_kernel else Cases
-            self._cases = kind(self.task, memory_limit)
+            self._cases = cases_for(self.task, memory_limit)
             self._cases.quick()
         if self.on_gpu:
             from torch_kband.kernel.compiler import stream_getter, warm_up
@@ -68,6 +75,8 @@ class Examiner(Session):
                 arena.fill_with_junk()
                 arena.launch()
                 case.check(arena.outputs)
+                if case.region.gradient:
+                    arena.check_repeatable()
             return {}
 
     def race(self, kernel: Kernel) -> Reply:
@@ -81,6 +90,16 @@ class Examiner(Session):
                 case.check(runner(*arena.inputs))
                 arena.check_bounds()
             return {"milliseconds": milliseconds}
+
+    def time_at(self, kernel: Kernel, region: Region) -> Reply:
+        """Nothing is checked."""
+        with self.device_turn(), suppress(torch.OutOfMemoryError):
+            inputs = self.fresh_inputs(region)
+            with self._running("fresh inputs of other sizes"), suppress(torch.OutOfMemoryError):
+                arena = Arena(Runner(kernel, region, self.task.device), inputs)
+                arena.launch()
+                return {"milliseconds": timing.gpu_milliseconds(timing.capture(arena.launch).replay)}
+        return {}
 
     def time_eager(self, whole_calls: bool) -> Reply:
         region = self.task.region
@@ -102,7 +121,10 @@ class Examiner(Session):
             arena.launch()
             arena.check_bounds()
             arena.check_written()
-            return case.check(arena.outputs)
+            error = case.check(arena.outputs)
+            if self.on_gpu and case.region.gradient:
+                arena.check_repeatable()
+            return error
 
     def _time(self, kernel: Kernel, case: Case) -> Reply:
         with self._running(f"a later call on {case.name}"):

@@ -1,5 +1,6 @@
 """What a search asks of the gate, and what it gets back."""
 
+import ast
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -14,6 +15,14 @@ GATE_VERSION = 2
 LOWER_BOUND = "lower bound"
 ITS_OWN = "its own kernel"
 OWN_MARGIN = 0.05  # a relative of the user's kernel may be as good as that, and win a race by chance
+
+
+def uses_atomics(kernel: Kernel) -> bool:
+    """Whether its results may differ from run to run. A kernel file has no other way to name an atomic operation."""
+    return any(
+        isinstance(node, ast.Attribute) and node.attr.startswith("atomic_")
+        for node in ast.walk(ast.parse(kernel.source))
+    )
 
 
 class GateError(Exception):

@@ -78,8 +78,8 @@ def whole_reference(
 ) -> Reference:
     choices, count = find_choices(region), len(region.outputs)
     with_values = replace(region, outputs=(*region.outputs, *(choice.values for choice in choices.values())))
-    truths = run_defined(with_values, inputs if region.loops else _exact(inputs, roles), torch.float64, ties)
-    if region.loops and not real and any(map(_diverges, truths[:count])):
+    truths = run_defined(with_values, inputs if region.loops else with_exact_resets(inputs, roles), torch.float64, ties)
+    if region.loops and not real and any(map(diverges, truths[:count])):
         raise Unusable("the recurrence diverges, or leaves its domain")
     reference: dict[int, Expected | ExpectedIntegers | ExpectedChoice] = {}
     for number, (truth, spec) in enumerate(zip(truths, region.output_specs)):
@@ -110,7 +110,7 @@ def whole_reference(
     return {**reference}
 
 
-def _diverges(truth: torch.Tensor) -> bool:
+def diverges(truth: torch.Tensor) -> bool:
     """The last steps of a growing state would set a scale at which no error in the others shows."""
     if not (truth.is_floating_point() and truth.numel()):
         return False
@@ -195,6 +195,6 @@ def sampled_reference(region: Region, inputs: Sequence[torch.Tensor], roles: Seq
     return {n: Sampled(region, region.output_specs[n].dtype, rows[n], real, finite) for n in rows}
 
 
-def _exact(inputs: Sequence[torch.Tensor], roles: Sequence[Role]) -> list[torch.Tensor]:
+def with_exact_resets(inputs: Sequence[torch.Tensor], roles: Sequence[Role]) -> list[torch.Tensor]:
     """A log gate of -1e30 or -inf wipes out a sum even in float64. One of -1e4 is the same reset, and does not."""
     return [x.double().clamp(min=MASKED) if role.kind is Kind.LOG_GATE else x for x, role in zip(inputs, roles)]

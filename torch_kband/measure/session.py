@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from torch_kband.measure.catalogue import Draw
+from torch_kband.measure.cotangents import cotangents
 from torch_kband.measure.loop_draws import drawer_for
 from torch_kband.measure.protocol import Task
 from torch_kband.measure.serve import Message
@@ -34,7 +35,9 @@ class Session:
     def fresh_inputs(self, region: Region | None = None) -> list[torch.Tensor]:
         task = self.task
         real = None if task.real_inputs is None else [x.to(task.device) for x in task.real_inputs]
-        return drawer_for(region or task.region, real, task.device).draw(Draw.FRESH)
+        region = region or task.region
+        inputs = drawer_for(region.forward, real, task.device).draw(Draw.FRESH)
+        return inputs + cotangents(region, Draw.FRESH, task.device)
 
     @contextmanager
     def device_turn(self) -> Iterator[None]:

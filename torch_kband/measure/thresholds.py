@@ -9,7 +9,7 @@ from torch_kband.region.graph import Ref, Region, Step
 
 _TESTS = frozenset({"gt", "ge", "lt", "le", "sign", "sgn", "heaviside"})
 _JUMPS = _TESTS | {"floor", "ceil", "round", "trunc", "frac", "remainder", "fmod", "floor_divide"}
-_MARGIN = 64 * 2.0**-24  # of the values' size: how far the roundings of many steps in float32 may have moved one
+MARGIN = 64 * 2.0**-24  # of the values' size: how far the roundings of many steps in float32 may have moved one
 _STEEPEST = 16  # a result that moves this many times as far as its operand has jumped
 
 
@@ -22,7 +22,7 @@ def tipped(operator: Callable[..., torch.Tensor], values: torch.Tensor, *args: A
     """The operator's result, but from the other side of a threshold for values that are very near to it."""
     sizes = values.abs().nan_to_num(0, 0, 0)
     # A difference that is tested against zero is small itself, so the others tell the size of what was rounded.
-    margin = _MARGIN * sizes.maximum(sizes.clamp(max=1).mean())
+    margin = MARGIN * sizes.maximum(sizes.clamp(max=1).mean())
     margin = margin * (values.bfloat16() != values)  # round numbers, such as counts, are exact in a kernel too
     result = plain = operator(values, *args, **kwargs)
     for moved in (values - margin, values + margin):

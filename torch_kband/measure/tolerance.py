@@ -72,13 +72,23 @@ class Expected:
     """The truth of a floating output, and the bound on a kernel's distance from it.
 
     Where the truth is NaN or infinite a kernel must be so too if `strict`, and may hold anything otherwise.
+    If the truth is a small difference, the size of its `terms` sets the scale. A gap up to `leeway` is none.
     """
 
-    def __init__(self, truth: torch.Tensor, dtype: torch.dtype, limits: Limits, strict: bool) -> None:
+    def __init__(
+        self,
+        truth: torch.Tensor,
+        dtype: torch.dtype,
+        limits: Limits,
+        strict: bool,
+        terms: torch.Tensor | None = None,
+        leeway: torch.Tensor | None = None,
+    ) -> None:
         self.truth = truth = torch.atleast_1d(truth.double())
         self.limits, self.bound, self.strict = limits, limits.cap, strict
         self._eager: torch.Tensor | None = None
         self._either: torch.Tensor | None = None
+        self._leeway = leeway
         info = torch.finfo(dtype)
         # A GPU flushes float32 subnormals to zero, and narrower formats have few of them.
         self._slack = info.tiny * (1 if info.tiny < 1e-30 else info.eps)
@@ -91,6 +101,8 @@ class Expected:
         lowest = values.min().item()
         self._ordinary = finite & (values > 0.999 * lowest) if lowest < _FILL else finite
         squares = values.where(self._ordinary, 0).square()
+        if terms is not None:
+            squares = squares.maximum(terms.double().square())
         self._norm = squares.sum().sqrt().item()
         # Rows differ in scale (the first of a softmax is 50 times the RMS), and which axis is a row is not known.
         whole = self._norm / math.sqrt(max(int(self._ordinary.sum()), 1))
@@ -163,7 +175,8 @@ class Expected:
 
     def _gap(self, values: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         values = values.double()
-        gap = (values - target).abs_().sub_(self._slack).clamp_(min=0).nan_to_num_(nan=math.inf, posinf=math.inf)
+        slack = self._slack if self._leeway is None else self._leeway + self._slack
+        gap = (values - target).abs_().sub_(slack).clamp_(min=0).nan_to_num_(nan=math.inf, posinf=math.inf)
         gap.masked_fill_(~(target.isfinite() | values.isfinite()), 0)
         return gap if self.strict else gap.masked_fill_(~self.truth.isfinite(), 0)
 

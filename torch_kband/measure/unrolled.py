@@ -8,6 +8,7 @@ from torch_kband.measure.roles import Flow
 from torch_kband.region.graph import PRODUCTS, Loop, Region
 
 _OPERATIONS_A_SECOND = 10  # that Inductor compiles, the worker's start included
+_WITH_BACKWARD = 3  # operations for each one of the forward pass
 _FUSED_AT_MOST = 64  # the default of its max_fusion_size
 _JOINED_AT_MOST = 8  # and of max_pointwise_cat_inputs: more rows are each stored by a node of their own
 # Milliseconds that no machine beats.
@@ -17,14 +18,15 @@ _FUSING_PRODUCTS = ("coordinate_descent_tuning", "triton.native_matmul")
 
 def steps_compiled_in(region: Region, seconds: float) -> int:
     """About how long its loops may be."""
-    operations = sum(not is_view(step) for loop in region.loops for step in loop.body.steps)
+    operations = sum(not is_view(step) for loop in region.forward.loops for step in loop.body.steps)
+    operations *= _WITH_BACKWARD if region.gradient else 1
     return int(seconds * _OPERATIONS_A_SECOND / max(operations, 1))
 
 
 def overhead_milliseconds(region: Region, options: Mapping[str, Any]) -> float:
     """What a whole call takes at least, however small its tensors are."""
     launches = views = 0.0
-    for loop in region.loops:
+    for loop in region.forward.loops:
         rows, products = _stateful_counts(loop)
         rows *= loop.length > options.get("max_pointwise_cat_inputs", _JOINED_AT_MOST)
         products *= not any(options.get(name) for name in _FUSING_PRODUCTS)

@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
-from torch_kband.region.graph import Here, Loop, Ref, Region, Step, TensorSpec, TorchName, dtype_name
+from torch_kband.region.graph import Gradient, Here, Loop, Ref, Region, Step, TensorSpec, TorchName, dtype_name
+from torch_kband.region.run import as_module
+from torch_kband.region.trace import Untraceable, trace
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "mm": "@"}
 _SIGNS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
@@ -43,8 +45,50 @@ def listing(region: Region) -> str:
         sides = (("in", region.inputs), ("out", region.output_specs))
         specs = [_described(f"{side}{n}", spec).strip() for side, part in sides for n, spec in enumerate(part)]
         return "\n".join(["# Whatever this kernel file computes, with each knob at its first value.", *specs, own.text])
+    if gradient := region.gradient:
+        return _module(_function(gradient.forward, "forward", differentiable=True), _by_autograd(region, gradient))
+    return _module(_function(region, "region"))
+
+
+def backward_listing(region: Region) -> str | None:
+    """As `listing`, but with the calls that autograd makes for a gradient. None if a loop would be unrolled."""
+    if not region.gradient or region.forward.loops:
+        return None
+    device = torch.device("cpu")
+    try:
+        traced = trace(as_module(region, device), region.inputs, [device] * len(region.inputs))
+    except (Untraceable, RuntimeError):  # such as a size that depends on the data
+        return None
+    return _module(_function(traced.region, "region")) if traced.faithful else None
+
+
+def _module(*functions: list[str]) -> str:
+    return "\n\n\n".join(["import torch", *map("\n".join, functions)]) + "\n"
+
+
+def _head(region: Region, name: str) -> list[str]:
+    sides = (("in", region.inputs), ("out", region.output_specs))
+    specs = [_described(f"{side}{number}", spec) for side, part in sides for number, spec in enumerate(part)]
+    return [f"def {name}({', '.join(f'in{number}' for number in range(len(region.inputs)))}):", *specs]
+
+
+def _function(region: Region, name: str, differentiable: bool = False) -> list[str]:
     inputs = [_Value(f"in{number}", spec.shape) for number, spec in enumerate(region.inputs)]
-    return _Writer(region, inputs, itertools.count()).module()
+    writer = _Writer(region, inputs, itertools.count(), differentiable)
+    outputs = ", ".join(writer.written())
+    return [*_head(region, name), *writer.lines, f"    return ({outputs}{',' * (len(region.outputs) == 1)})"]
+
+
+def _by_autograd(region: Region, gradient: Gradient) -> list[str]:
+    count = len(gradient.forward.inputs)
+    wanted = ", ".join(f"in{number}" for number in gradient.wanted)
+    terms = " + ".join(f"(results[{output}] * in{number}).sum()" for number, output in enumerate(gradient.given, count))
+    return [
+        *_head(region, "region"),
+        *(f"    in{number} = in{number}.detach().requires_grad_()" for number in gradient.wanted),
+        f"    results = forward({', '.join(f'in{number}' for number in range(count))})",
+        f"    return torch.autograd.grad({terms}, [{wanted}], materialize_grads=True)",
+    ]
 
 
 def _kind(shape: tuple[int, ...], dtype: torch.dtype) -> str:
@@ -63,22 +107,13 @@ def _is_default(value: Any, parameter: Any) -> bool:
 
 
 class _Writer:
-    def __init__(self, region: Region, inputs: list[_Value], numbers: Iterator[int]) -> None:
-        self.region, self.values, self.numbers = region, inputs, numbers
+    def __init__(self, region: Region, inputs: list[_Value], numbers: Iterator[int], differentiable: bool) -> None:
+        self.region, self.values, self.numbers, self.differentiable = region, inputs, numbers, differentiable
         self.uses = Counter([*(ref for step in region.steps for ref in step.refs()), *region.outputs])
         self.keeps_strides = any(step.name.startswith("as_strided") for step in region.steps)
         self.lines: list[str] = []
 
-    def module(self) -> str:
-        region = self.region
-        head = [f"def region({', '.join(value.text for value in self.values)}):"]
-        head += [_described(f"in{number}", spec) for number, spec in enumerate(region.inputs)]
-        head += [_described(f"out{number}", spec) for number, spec in enumerate(region.output_specs)]
-        outputs = ", ".join(self._written())
-        end = f"    return ({outputs}{',' * (len(region.outputs) == 1)})"
-        return "\n".join(["import torch", "", "", *head, *self.lines, end, ""])
-
-    def _written(self) -> list[str]:
+    def written(self) -> list[str]:
         """Adds the lines of all steps, and gives the outputs."""
         for step in self.region.steps:
             self.values += self._loop(loop) if (loop := step.loop) else self._results(step)
@@ -92,8 +127,10 @@ class _Writer:
         for name, start, spec in zip(names, starts, loop.body.output_specs):
             self.lines.append(f"    {name} = {start}  # {'of ' * (start == '[]')}{_kind(spec.shape, spec.dtype)}")
         inputs = zip([*names[:count], *(f"{name}[t]" for name in sequences), *shared], loop.body.inputs)
-        body = _Writer(loop.body, [_Value(text, spec.shape) for text, spec in inputs], self.numbers)
-        results = body._written()
+        body = _Writer(
+            loop.body, [_Value(text, spec.shape) for text, spec in inputs], self.numbers, self.differentiable
+        )
+        results = body.written()
         body.lines += [f"    {name}.append({row})" for name, row in zip(names[count:], results[count:])]
         if count:  # at once, since one may be made of another
             body.lines.append(f"    {', '.join(names[:count])} = {', '.join(results[:count])}")
@@ -127,7 +164,8 @@ class _Writer:
 
     def _keeps_order(self, step: Step) -> bool:
         """Whether the result holds its operand's elements in the same row-major order."""
-        if step.name not in _RESHAPES | _PERMUTES | {"expand", "slice"}:
+        stops_gradients = self.differentiable and step.name == "detach"
+        if stops_gradients or step.name not in _RESHAPES | _PERMUTES | {"expand", "slice"}:
             return False
         source, result = self.region.specs[next(step.refs()).number], step.results[0]
         if step.name in _PERMUTES:
@@ -201,6 +239,8 @@ class _Writer:
             return f"{this}.to({step.results[0].dtype})"
         if rank > 1 and _swaps_last_two(name, named, rank):
             return this.removesuffix(".mT") if this.endswith(".mT") else f"{this}.mT"
+        if name == "copy" and self.differentiable:
+            return f"{this}.clone().copy_({self._text(named['src'])})"
         if name == "index":
             return f"{this}[{', '.join(':' if x is None else self._text(x) for x in named['indices'])}]"
         if name in ("slice", "select"):

@@ -20,6 +20,9 @@ def resized(region: Region, lengths: Mapping[int, int], device: torch.device) ->
     A static graph does not say which numbers are lengths, so the caller has to check that the result is the same
     function. In a region with loops, only their length and what grows with it changes.
     """
+    if gradient := region.gradient:
+        forward = resized(gradient.forward, lengths, device)
+        return forward and replace(gradient, forward=forward).region
     if region.loops:
         return _with_other_loops(region, lengths, device)
     merged = {  # reshapes that fold a length into the batch

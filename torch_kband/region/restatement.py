@@ -72,6 +72,8 @@ class _Refused(Exception):
 
 def trace_restatement(text: str, region: Region, device: torch.device | str) -> Region:
     """A region with the same inputs and output layouts. Only the gate can tell whether it computes the same."""
+    if gradient := region.gradient:  # it is the forward pass that is restated
+        return replace(gradient, forward=trace_restatement(text, gradient.forward, device)).region
     if region.loops:
         raise Untraceable("a region with a loop cannot be restated; write its kernel instead")
     function, device = _function(text, len(region.inputs)), torch.device(device)

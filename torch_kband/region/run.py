@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from torch_kband.region.graph import Gradient, Here, Loop, Ref, Region, Step, TorchName
+from torch_kband.region.trace import without_data
 
 Function = Callable[[Iterable[torch.Tensor]], list[torch.Tensor]]
 OperatorOf = Callable[[Region, Step], Any]  # for a step in a loop, the region is the body
@@ -87,7 +89,7 @@ def run(
 ) -> list[torch.Tensor]:
     """Eager results. With `widen`, floating inputs and every inner cast use that dtype instead."""
     gradient, operator_of = region.gradient, operator_of or (lambda _, step: step_operator(step))
-    function = _decoded(gradient.forward if gradient else region, inputs[0].device, widen, operator_of, run_loop)
+    function = _decoded(region.forward, inputs[0].device, widen, operator_of, run_loop)
     with torch.no_grad(), _default_dtype(widen or torch.get_default_dtype()):
         widened = (x.to(widen) if widen and x.is_floating_point() else x for x in inputs)
         return _gradients(gradient, function, list(widened)) if gradient else function(widened)
@@ -172,6 +174,12 @@ def _bound(value: Any, live: dict[int, torch.Tensor]) -> Any:
 
 def as_module(region: Region, device: torch.device) -> torch.fx.GraphModule:
     """The region as an FX module that returns a tuple, for Inductor or for reading. Loops are unrolled."""
+    if region.gradient:
+        with without_data([device]):
+            module = make_fx(lambda *tensors: tuple(run(region, tensors)))(*(x.empty(device) for x in region.inputs))
+        module.graph.eliminate_dead_code()
+        module.recompile()
+        return module
     graph = torch.fx.Graph()
     inputs = [graph.placeholder(f"in{number}") for number in range(len(region.inputs))]
     graph.output(tuple(_emitted(graph, region, inputs, device)))

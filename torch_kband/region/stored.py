@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from torch_kband.region.graph import LOOP, Here, Loop, Ref, Region, Step, TensorSpec, TorchName, dtype_name
+from torch_kband.region.graph import LOOP, Gradient, Here, Loop, Ref, Region, Step, TensorSpec, TorchName, dtype_name
 
 FORMAT = 1
+GRADIENT_FORMAT = 2  # a forward region, and which of its gradients are meant
 # They return tensors and write to no argument, yet reach files, the terminal or memory outside their operands.
 _WITH_EFFECTS = frozenset({"from_file", "_reshape_alias", "_reshape_alias_copy", "_functional_assert_async"})
 _LOOP_OPERANDS = ("carries", "sequences", "shared")
@@ -17,6 +18,9 @@ _LONGEST_LOOP = 2**31
 
 def to_json(region: Region) -> dict[str, Any]:
     """Strict JSON: it holds no infinity and no NaN."""
+    if gradient := region.gradient:
+        ends = {"wanted": list(gradient.wanted), "given": list(gradient.given)}
+        return {"format": GRADIENT_FORMAT, "key": region.key, "gradient": to_json(gradient.forward), **ends}
     return {
         "format": FORMAT,
         "key": region.key,
@@ -30,7 +34,7 @@ def to_json(region: Region) -> dict[str, Any]:
 def from_json(data: Mapping[str, Any]) -> Region:
     """Raises ValueError if the data is damaged, or names anything but a functional ATen operator."""
     try:
-        return _region(data, in_loop=False)
+        return _gradient(data) if data["format"] == GRADIENT_FORMAT and "gradient" in data else _region(data, False)
     except KeyError as error:
         raise ValueError(f"not a stored region: {error} is missing") from None
     except (TypeError, ValueError) as error:
@@ -118,6 +122,19 @@ def _region(data: Any, in_loop: bool) -> Region:
         specs += steps[-1].results
     outputs = tuple(_ref(number, len(specs)) for number in data["outputs"])
     region = Region(inputs, tuple(steps), outputs, _typed(data["allow_tf32"], bool))
+    if region.key != data["key"]:
+        raise ValueError("its content does not match its key")
+    return region
+
+
+def _gradient(data: Any) -> Region:
+    forward = _region(data["gradient"], in_loop=False)
+    wanted, given = (tuple(_typed(number, int) for number in data[name]) for name in ("wanted", "given"))
+    for numbers, specs in ((wanted, forward.inputs), (given, forward.output_specs)):
+        floating = {number for number, spec in enumerate(specs) if spec.dtype.is_floating_point}
+        if len(floating.intersection(numbers)) < len(numbers):
+            raise ValueError("a gradient names a tensor twice, or one that has no gradient")
+    region = Gradient(forward, wanted, given).region
     if region.key != data["key"]:
         raise ValueError("its content does not match its key")
     return region

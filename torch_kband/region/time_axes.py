@@ -86,7 +86,7 @@ def _links(region: Region, step: Step, result: int) -> Iterator[Link]:
         operands = operands[:-2]
     for number in operands:
         before = region.specs[number].shape
-        for dim, to in enumerate(_destinations(step.name, named, len(before), len(after))):
+        for dim, to in enumerate(destinations(step.name, named, len(before), len(after))):
             if to is None:
                 continue
             if number in _stretched_along(region, step, named, dim, len(before)):
@@ -111,7 +111,7 @@ def _stretched_along(region: Region, step: Step, named: dict[str, Any], dim: int
     return []
 
 
-def _destinations(name: str, named: dict[str, Any], before: int, after: int) -> list[int | None]:
+def destinations(name: str, named: dict[str, Any], before: int, after: int) -> list[int | None]:
     """For each dimension of an operand of that rank, the one of the result that it becomes."""
     dims = list(range(before))
     if name == "permute":

@@ -160,7 +160,7 @@ class Consultation:
         talk, prompts = self._talk, self._prompts
         if failed := next((turn for turn in self._turns if self._deserves_repair(turn)), None):
             return talk.numbered(REPAIR, failed.name, None, prompts.repair(failed))
-        if self._brief.unlifted and _has_scores(self._brief.region) and not self._was_asked(RESTATE, None):
+        if self._brief.unlifted and _has_scores(self._brief.region.forward) and not self._was_asked(RESTATE, None):
             return talk.numbered(RESTATE, None, None, prompts.restate())
         if self._rounds.best() is None:
             return talk.numbered(FIRST, None, None, prompts.first(skills, self._turns))

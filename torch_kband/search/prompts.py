@@ -1,6 +1,7 @@
 """What the LLM is told. A prompt holds the region's operations and sizes, and never a tensor's values."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 
@@ -9,8 +10,8 @@ from torch_kband.kernel import form
 from torch_kband.kernel.template import as_text
 from torch_kband.measure.protocol import Baseline
 from torch_kband.region import restatement
-from torch_kband.region.graph import dtype_name
-from torch_kband.region.listing import listing
+from torch_kband.region.graph import Gradient, Region, dtype_name
+from torch_kband.region.listing import backward_listing, listing
 from torch_kband.search.attempt import Attempt
 from torch_kband.search.brief import Brief
 from torch_kband.search.digest import digest
@@ -23,6 +24,7 @@ from torch_kband.search.text import cut
 from torch_kband.search.turns import Turn
 
 MOST_BASELINE_CHARACTERS = 9_000
+MOST_BACKWARD_CHARACTERS = 9_000
 MOST_TURNS_SHOWN = 8
 
 ADVICE = {
@@ -68,12 +70,12 @@ class Prompts:
             f"Its tile sizes, warps and stages have been tuned already, so changing only those gains nothing. {_REPLY}"
         )
         if strategy == "algorithm":
-            request += f"\n\nYou may instead restate the function for the compiler. {_LIFTS}\n{restatement.FORM}"
+            request += f"\n\nYou may instead restate the function for the compiler. {_LIFTS}\n{self._restating()}"
         return _join(*self._background(strategy, skills), self.current(parent), _earlier(turns), request)
 
     def repair(self, failed: Turn) -> str:
         restated = "def restated(" in failed.code
-        rules = f"# The form of a restatement\n{_LIFTS}\n{restatement.FORM}" if restated else self._rules()
+        rules = f"# The form of a restatement\n{_LIFTS}\n{self._restating()}" if restated else self._rules()
         fault = code_block(failed.fault or "", "text")
         request = f"# Request\nFind the cause and repair the file, keeping its idea if that is sound. {_REPLY}"
         return _join(self.task(), rules, f"# The file\n{code_block(failed.code)}", f"It was refused:\n{fault}", request)
@@ -81,7 +83,7 @@ class Prompts:
     def restate(self) -> str:
         request = (
             f"# Request\nkband's compiler cannot lift this function: {self._brief.unlifted}.\n{_LIFTS}\n"
-            f"Restate it as such a formula, equal in exact arithmetic for all inputs.\n{restatement.FORM}\n{_REPLY} "
+            f"Restate it as such a formula, equal in exact arithmetic for all inputs.\n{self._restating()}\n{_REPLY} "
             "If there is no such formula, say so and give no code."
         )
         return _join(self.task(), request)
@@ -91,9 +93,20 @@ class Prompts:
         facts = [f"It runs on {_card(brief.device)}, with Triton {installed_version(*TRITON_DISTRIBUTIONS)}."]
         if baseline.milliseconds is not None:
             floor = memory_floor(brief.region, self._signatures.peaks)
-            facts.append(f"The baseline ({baseline.name}) takes {baseline.milliseconds:.4g} ms.")
+            passes = " for the forward and backward passes together" if brief.region.gradient else ""
+            facts.append(f"The baseline ({baseline.name}) takes {baseline.milliseconds:.4g} ms{passes}.")
             facts.append(f"Reading each input and writing each output once takes {floor:.2g} ms.")
-        return f"# The function\n{code_block(listing(brief.region))}\n{' '.join(facts)}"
+        return f"# The function\n{self._function}\n{' '.join(facts)}"
+
+    @cached_property
+    def _function(self) -> str:
+        region = self._brief.region
+        code = code_block(listing(region))
+        return _backward_pass(region, region.gradient, code) if region.gradient else code
+
+    def _restating(self) -> str:
+        which = "Restate `forward`, with its inputs alone: the compiler then differentiates it.\n"
+        return which * bool(self._brief.region.gradient) + restatement.FORM
 
     def current(self, attempt: Attempt, heading: str = "The current kernel") -> str:
         family, kernel = attempt.candidate.family, attempt.candidate.kernel
@@ -128,6 +141,21 @@ class Prompts:
             f"index may be chosen. {precision} {lengths or 'Shapes and strides are fixed, as listed.'}\n\n"
             f"# The form of a kernel\n{form.FORM.strip()}"
         )
+
+
+def _backward_pass(region: Region, gradient: Gradient, code: str) -> str:
+    count = len(gradient.forward.inputs)
+    cotangents = (f"in{n} is the gradient that arrives at result {x}" for n, x in enumerate(gradient.given, count))
+    gradients = (f"out{n} is the gradient of in{x}" for n, x in enumerate(gradient.wanted))
+    text = (
+        f"The kernel is the backward pass of `forward`: it must compute `region`. Its first {count} inputs are those "
+        f"of `forward`; {'; '.join((*cotangents, *gradients))}. The forward pass saves nothing else, so recompute "
+        "what you need, in memory that is linear in the length. Each gradient is checked at its own scale. Use no "
+        f"atomics, whatever the form below allows: every run must give the same bits.\n{code}"
+    )
+    calls = backward_listing(region)
+    written_out = calls and code_block(cut(calls, MOST_BACKWARD_CHARACTERS))
+    return f"{text}\nThe same, as the calls that autograd makes:\n{written_out}" if calls else text
 
 
 def _join(*sections: str | None) -> str:

@@ -55,8 +55,8 @@ def signature(work: Work, milliseconds: float, peaks: Peaks) -> Signature:
 
 def work_as_written(region: Region) -> Work:
     """The region's operations as they stand, fused into one pass over its inputs and outputs."""
-    others = (step for step in region.steps if step.name not in PRODUCTS and not is_view(step))
-    pointwise = sum(math.prod(step.results[0].shape) for step in others)
+    others = (step for step in region.forward.steps if step.name not in PRODUCTS and not is_view(step))
+    pointwise = sum(math.prod(step.results[0].shape) for step in others) * (3 if region.gradient else 1)
     return Work(region.stored_bytes, region.stored_bytes, region.product_flops, pointwise)
 
 

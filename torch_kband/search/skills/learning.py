@@ -128,6 +128,7 @@ def _timed(turns: Sequence[Turn]) -> list[Turn]:
 
 
 def _query(region: Region) -> str:
-    words = [step.name for step in region.steps] + [dtype_name(spec.dtype) for spec in region.inputs]
+    words = [step.name for step in region.forward.steps] + [dtype_name(spec.dtype) for spec in region.inputs]
+    words += ["backward gradient"] if region.gradient else []
     words += ["matmul dot"] if any(word.endswith("mm") for word in words) else []
     return " ".join(dict.fromkeys(words))

@@ -1,0 +1,310 @@
+"""The gate on backward kernels. Except in the last tests, a PyTorch function stands for the kernel."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from benchmarks.workloads import attention, recurrence
+from tests.gradient_checks import cotangents_for, gradient_of
+from torch_kband.kernel.template import parse_template
+from torch_kband.measure import blocks, gradient_plans
+from torch_kband.measure.catalogue import Draw
+from torch_kband.measure.client import Gate
+from torch_kband.measure.defined import run_defined
+from torch_kband.measure.examiner import cases_for
+from torch_kband.measure.footprint import autograd_bytes
+from torch_kband.measure.gradient_plans import ByPieces, BySlices, plan_for
+from torch_kband.measure.pieces import pieces_of
+from torch_kband.measure.protocol import GateError, Task, uses_atomics
+from torch_kband.measure.slices import Cut, sliced
+from torch_kband.measure.tolerance import Fault
+from torch_kband.region.resize import resized
+from torch_kband.region.run import run
+
+CPU = torch.device("cpu")
+
+
+def normal(*shapes, dtype=torch.float32, device="cpu"):
+    generator = torch.Generator().manual_seed(len(shapes))
+    return [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
+
+
+def exactly(region, inputs):
+    return run_defined(region, inputs, torch.float64)
+
+
+def faults(region, real, kernel, hard=False, **task):
+    """By the name of the case. The kernel's results are rounded as the region's are."""
+    cases, found = cases_for(Task(region, CPU, real, **task)), {}
+    for case in (*cases.every(), *(cases.hard() if hard else ())):
+        try:
+            case.check([x.to(spec.dtype) for x, spec in zip(kernel(case.region, case.inputs), region.output_specs)])
+        except Fault as fault:
+            found[case.name] = str(fault)
+    return found
+
+
+def causal(scores):
+    return scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1), -torch.inf)
+
+
+def biased(q, k, v, key_bias, temperature):
+    return (causal((q @ (k + key_bias).mT).float() * temperature)).softmax(-1).to(v.dtype) @ v
+
+
+def biased_by_hand(region, inputs):
+    """It rounds as a kernel on tensor cores does."""
+    q, k, v, key_bias, temperature, cotangent = (x.float() for x in inputs)
+
+    def narrow(x):
+        return x.to(region.precision).float()
+
+    k = narrow(k + key_bias)
+    weights = causal(q @ k.mT * temperature).softmax(-1)
+    slopes = weights * (cotangent @ v.mT - (cotangent * narrow(narrow(weights) @ v)).sum(-1, keepdim=True))
+    of_k = narrow(slopes).mT @ q * temperature
+    of_temperature = (slopes * (q @ k.mT)).sum()
+    return [narrow(slopes) @ k * temperature, of_k, narrow(weights).mT @ cotangent, of_k.sum((0, 1)), of_temperature]
+
+
+def biased_case(dtype):
+    inputs = [*normal(*[(2, 48, 16)] * 3, (16,), dtype=dtype), torch.tensor(0.25)]
+    inputs[0] /= 4
+    return gradient_of(biased, inputs).region, inputs
+
+
+def gated(q, k, v, log_gate, state):
+    rows = []
+    for t in range(q.shape[1]):
+        state = log_gate[:, t, None, None].exp() * state + k[:, t, :, None].float() * v[:, t, None, :].float()
+        rows.append((q[:, t, :, None].float() * state).sum(1))
+    return torch.stack(rows, 1).to(v.dtype), state
+
+
+def gated_case(length, dtype=torch.bfloat16, device="cpu"):
+    inputs = normal(*[(2, length, 8)] * 3, dtype=dtype, device=device) + normal((2, length), (2, 8, 8), device=device)
+    inputs[3] = F.logsigmoid(inputs[3] + 3)
+    return gradient_of(gated, inputs).region, inputs
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_gradient_that_is_zero_or_one_number_is_judged_by_its_terms(dtype):
+    region, inputs = biased_case(dtype)
+    assert faults(region, inputs, biased_by_hand) == {}
+
+
+@pytest.mark.parametrize("number", range(5))
+def test_one_wrong_gradient_fails(number):
+    def kernel(region, inputs):
+        found = biased_by_hand(region, inputs)
+        found[number] = found[1][:, 1:].sum((0, 1)) if number == 3 else found[number] * (1.2 if number == 4 else 1.03)
+        return found
+
+    found = faults(*biased_case(torch.bfloat16), kernel)
+    assert found and all(fault.startswith(f"out{number} ") for fault in found.values())
+
+
+def test_a_gate_may_come_from_a_difference_of_rounded_terms():
+    def kernel(region, inputs):
+        found = exactly(region, inputs)
+        terms = (inputs[0] * found[0]).sum(-1)
+        found[3] += (terms.bfloat16() - terms) * (inputs[3].abs() > 1).any()
+        return found
+
+    assert faults(*gated_case(24), kernel) == {}
+
+
+def without_state_cotangent(region, inputs):
+    return exactly(region, [*inputs[:-1], torch.zeros_like(inputs[-1])])
+
+
+def without_last_token(region, inputs):
+    return exactly(
+        region, [*inputs[:-2], inputs[-2].index_fill(1, torch.tensor(inputs[0].shape[1] - 1), 0), inputs[-1]]
+    )
+
+
+def forgetting_too_soon(region, inputs):
+    found = exactly(region, inputs)
+    return [*found[:4], exactly(region, [*inputs[:-1], torch.zeros_like(inputs[-1])])[4]]
+
+
+def wrong_gate_at_resets(region, inputs):
+    found = exactly(region, inputs)
+    found[3] = found[3].where(inputs[3] > -50, found[3].roll(1, 1))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("kernel", "draw"),
+    [
+        (without_state_cotangent, Draw.FRESH),
+        (without_last_token, Draw.LAST),
+        (forgetting_too_soon, Draw.ALONE),
+        (wrong_gate_at_resets, Draw.RESETS),
+    ],
+)
+def test_mistakes_in_a_reversed_loop_fail(kernel, draw):
+    assert draw.value in faults(*gated_case(24), kernel)
+
+
+def test_a_wrong_last_token_fails_at_a_ragged_length():
+    def kernel(region, inputs):
+        return (exactly if inputs[0].shape[1] % 8 == 0 else without_last_token)(region, inputs)
+
+    region, inputs = gated_case(16)
+    others = tuple(resized(region, {16: length}, CPU) for length in (1, 2, 19))
+    assert faults(region, inputs, exactly, other_lengths=others) == {}
+    found = faults(region, inputs, kernel, other_lengths=others)
+    assert all(any(f"[2, {length}, 8]" in name for name in found) for length in (1, 2, 19))
+
+
+def rectified(q, k, v):
+    return (F.normalize(q, dim=-1) @ k.mT).relu().tril() @ v
+
+
+def test_a_kink_may_fall_either_way_within_rounding_but_its_slope_counts():
+    inputs = normal(*[(2, 96, 16)] * 3, dtype=torch.bfloat16)
+    region = gradient_of(rectified, inputs).region
+
+    def kernel(slope):
+        def rounding(q, k, v):
+            q = F.normalize(q, dim=-1)
+            scores = (q + (q.bfloat16() - q).detach()) @ k.mT
+            return (scores.relu() + slope * (scores - scores.detach()) * (scores < 0)).tril() @ v
+
+        return lambda _, xs: torch.func.vjp(rounding, *(x.float() for x in xs[:3]))[1](xs[3].float())
+
+    assert faults(region, inputs, kernel(0.0)) == {}
+    assert Draw.FRESH.value in faults(region, inputs, kernel(0.1))
+
+
+def test_ties_in_eager_excuse_nothing_and_exact_ties_go_as_in_torch():
+    inputs = normal((8, 64, 16), (8, 64, 16), dtype=torch.bfloat16)
+    region = gradient_of(lambda q, k: (q @ k.mT).amax(-1), inputs).region
+    assert faults(region, inputs, lambda region, xs: run(region, xs, torch.float32)) == {}
+    inputs = [normal((8, 64))[0].round()]
+    region = gradient_of(lambda x: x.clamp(min=0), inputs).region
+    assert faults(region, inputs, lambda _, xs: [xs[1] * (xs[0] >= 0)]) == {}
+    assert faults(region, inputs, lambda _, xs: [xs[1] * (xs[0] > 0)])
+
+
+def test_where_autograd_gives_nan_the_other_gradients_still_count():
+    def rooted(x, y):
+        return torch.where(x > -1, (x + 1).sqrt(), 0) + y * y
+
+    inputs = normal((8, 32), (8, 32))
+    region = gradient_of(rooted, inputs).region
+    assert exactly(region, [*inputs, inputs[0]])[0].isnan().any()
+    assert faults(region, inputs, lambda *args: [x.nan_to_num() for x in exactly(*args)]) == {}
+    assert faults(region, inputs, lambda *args: [2 * x for x in exactly(*args)])
+
+
+def test_a_gradient_that_no_draw_can_verify_is_an_error():
+    inputs = normal((8, 32), (8, 32))
+    region = gradient_of(lambda x, y: (x - x).abs().sqrt() + y, inputs).region
+    with pytest.raises(GateError, match="the gradient out0"):
+        faults(region, inputs, exactly)
+
+
+@pytest.mark.slow
+def test_right_gradients_pass_the_hard_draws():
+    assert faults(*biased_case(torch.bfloat16), biased_by_hand, hard=True) == {}
+    assert faults(*gated_case(12), lambda region, xs: run(region, xs, torch.float32), hard=True) == {}
+
+
+def attention_case(name, length=12):
+    function = getattr(attention, name)
+    shapes = {"log_gate": (2, 3, length), "input_gate": (2, 3, length), "sinks": (3,)}
+    names = function.__code__.co_varnames[: function.__code__.co_argcount]
+    inputs = normal(*(shapes.get(name, (2, 3, length, 4)) for name in names))
+    return gradient_of(function, inputs), inputs
+
+
+ATTENTION = [name for name, x in vars(attention).items() if callable(x) and not name.startswith("_")]
+
+
+@pytest.mark.parametrize("name", ATTENTION)
+def test_a_slice_along_any_axis_is_that_part_of_the_output(name):
+    gradient, inputs = attention_case(name)
+    [whole] = run(gradient.forward, inputs, torch.float64)
+    for cut in (Cut(0, 1, 2), Cut(1, 1, 3), Cut(2, 5, 9), Cut(2, 11, 12), Cut(3, 1, 3)):
+        [part] = run(sliced(gradient.forward, 0, cut), inputs, torch.float64)
+        torch.testing.assert_close(part, whole.narrow(cut.dim, cut.start, cut.stop - cut.start))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ATTENTION)
+def test_gradients_by_slices_need_less_memory_and_add_up(name):
+    gradient, inputs = attention_case(name, 130)
+    plan = plan_for(gradient, 0.7 * autograd_bytes(gradient.forward, torch.float64), CPU)
+    assert isinstance(plan, BySlices)
+    inputs += cotangents_for(gradient)
+    torch.testing.assert_close(plan.run(inputs, exactly), exactly(gradient.region, inputs))
+
+
+def test_at_great_lengths_some_rows_have_cotangents(monkeypatch):
+    monkeypatch.setattr(gradient_plans, "MOST_TRAFFIC", 1 << 18)
+    gradient, inputs = attention_case("sigmoid", 100)
+    [rows] = cases_for(Task(gradient.region, CPU, inputs)).quick()[0].inputs[3].any(-1)[0, :1]
+    assert rows[0] and rows[-1] and rows.sum() < 50
+    assert faults(gradient.region, inputs, exactly) == {}
+    assert faults(gradient.region, inputs, lambda *args: [x * 1.001 for x in exactly(*args)])
+
+
+@pytest.mark.parametrize("length", [128, 141])
+def test_recomputed_blocks_give_the_gradients_of_single_steps(length, device, monkeypatch):
+    captures, capture = [], blocks._captured
+    monkeypatch.setattr(blocks, "_captured", lambda block: captures.append(capture(block)) or captures[-1])
+    inputs = normal((2, length, 4), (4,), device=device)
+    shared = gradient_of(recurrence.independent_rnn, inputs), inputs
+    region, inputs = gated_case(length, torch.float32, device)
+    for gradient, inputs in (shared, (region.gradient, inputs), (replace(region.gradient, given=(1,)), inputs)):  # noqa: B020
+        tensors = [*inputs, *cotangents_for(gradient, device)]
+        torch.testing.assert_close(exactly(gradient.region, tensors), run(gradient.region, tensors, torch.float64))
+    assert [capture is not None for capture in captures] == ([True] * 6 if device == "cuda" else [])
+
+
+def test_gradients_by_stretches_of_time_add_up():
+    inputs = normal((2, 35, 3), (2, 35, 3), (3, 2), (2, 35, 2), (2, 35, 2))
+    scan = gradient_of(recurrence.selective_scan, inputs), inputs
+    region, others = gated_case(35, torch.float32)
+    for gradient, inputs in (scan, (region.gradient, others)):
+        tensors, plan = [*inputs, *cotangents_for(gradient)], ByPieces(gradient, pieces_of(gradient.forward, CPU))
+        torch.testing.assert_close(plan.run(tensors, exactly), exactly(gradient.region, tensors))
+
+
+PRODUCT = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def pull(x, y, g, of_x, of_y, n):
+    i = tl.program_id(0) * 64 + tl.arange(0, 64)
+    cotangent = tl.load(g + i, mask=i < n)
+    tl.store(of_x + i, cotangent * tl.load(y + i, mask=i < n), mask=i < n)
+    tl.store(of_y + i, cotangent * tl.load(x + i, mask=i < n), mask=i < n)
+
+def plan(in0, in1, in2, out0, out1):
+    pull[cdiv(in0.numel(), 64)](in0, in1, in2, out0, out1, in0.numel())
+"""
+
+
+@pytest.mark.slow
+def test_the_gate_on_written_backward_kernels(device):
+    inputs = normal((100,), (100,), device=device)
+    region = gradient_of(torch.mul, inputs).region
+    other = resized(region, {100: 7}, inputs[0].device)
+    right, wrong, atomic = (
+        parse_template(PRODUCT.replace(*change), region).kernel()
+        for change in (("", ""), ("load(x", "load(y"), ("store(of_y", "atomic_add(of_y"))
+    )
+    assert [uses_atomics(kernel) for kernel in (right, atomic)] == [False, True]
+    with Gate(Task(region, inputs[0].device, inputs, (other,)), workers=2) as gate:
+        verdict, [time] = gate.verdict(right, written=True), gate.times([right], other)
+        assert (verdict.fault, verdict.baseline) == (None, "inductor" if device == "cuda" else None)
+        assert (time is not None) == (device == "cuda")
+        assert "out1 has RMS error" in gate.verdict(wrong).fault
+        assert "no atomics" in gate.check(atomic).fault

@@ -1,0 +1,146 @@
+"""The right gradients on one draw: autograd in float64, each judged at its own scale unless it has none."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+
+import torch
+
+from torch_kband.measure.defined import Disturbance, Ties, run_defined
+from torch_kband.measure.disturbances import JITTER, Jitter, blunted, has_kinks
+from torch_kband.measure.gradient_plans import Tensors, Whole
+from torch_kband.measure.reference import diverges, nudged, tf32, with_exact_resets
+from torch_kband.measure.roles import Role
+from torch_kband.measure.tolerance import TF32_ROUNDING, Expected, Fault, Unusable, limits_for
+
+_CANCELLING = 8  # times as large as the gradient must its terms be, to set the scale
+_FEW = 64  # elements, of which all can be small by chance
+_SAMPLES = 6  # of the noise, over all elements of a gradient
+_FLIP = 3  # a kernel on the wrong side of a kink is twice as far off as the mean of both sides, and some cancel
+
+# For a gradient's number and its truth: the size that it has on ordinary inputs, where that is to set the scale.
+Usual = Callable[[int, torch.Tensor], torch.Tensor | None]
+
+
+class ExpectedGradient:
+    """What excuses an error costs further runs, so it is looked for only when the plain bound does not do."""
+
+    def __init__(self, plain: Callable[[], Expected], excused: Callable[[Expected | None], Expected]) -> None:
+        self._excuse: Callable[[Expected | None], Expected] | None = excused
+        try:
+            self._expected = plain()
+        except Unusable:
+            self._expected, self._excuse = excused(None), None
+        self.informative = self._expected.informative
+
+    def check(self, output: torch.Tensor) -> float:
+        try:
+            return self._expected.check(output)
+        except Fault:
+            if self._excuse is None:
+                raise
+        excuse, self._excuse = self._excuse, None
+        self._expected = excuse(self._expected)
+        return self._expected.check(output)
+
+
+class GradientReference:
+    """Raises `Unusable` if the draw can tell nothing. In a loop, that is so if it tells nothing of one gradient."""
+
+    def __init__(
+        self, plan: Whole, inputs: Tensors, roles: Sequence[Role], usual: Usual, real: bool, hard: bool, ties: Ties
+    ) -> None:
+        self._plan, self._inputs, self._roles, self._usual = plan, inputs, roles, usual
+        self._hard, self._ties, self._forward = hard, ties, plan.gradient.forward
+        self._specs = plan.gradient.region.output_specs
+        self.truths = self._exact()
+        if self._forward.loops and not real and any(map(diverges, self.truths)):
+            raise Unusable("the recurrence or its gradient diverges, or is not defined")
+        self.expected: dict[int, ExpectedGradient] = {}
+        self.dropped: dict[int, str] = {}
+        self._runs: dict[bool, Tensors] = {}
+        for number in (n for n, truth in enumerate(self.truths) if truth.numel()):
+            try:
+                plain = partial(self._expect, number)
+                self.expected[number] = ExpectedGradient(plain, partial(self._excused, number))
+            except Unusable as reason:
+                if self._forward.loops and not hard:
+                    raise
+                self.dropped[number] = str(reason)
+        self._runs.pop(False, None)  # a case may be kept for long
+        if self.dropped and not self.expected:
+            raise Unusable(next(iter(self.dropped.values())))
+
+    def _run(
+        self, inputs: Tensors, widen: torch.dtype | None, disturb: Disturbance | None = None, tip: bool = False
+    ) -> Tensors:
+        with tf32(self._forward.allow_tf32 and widen is None):
+            return self._plan.run(inputs, partial(run_defined, widen=widen, ties=self._ties, tip=tip, disturb=disturb))
+
+    def _exact(self, disturb: Disturbance | None = None, tip: bool = False) -> Tensors:
+        inputs, count = self._inputs, len(self._roles)
+        exact = inputs if self._forward.loops else [*with_exact_resets(inputs, self._roles), *inputs[count:]]
+        return self._run(exact, torch.float64, disturb, tip)
+
+    def _other(self, number: int, eager: bool) -> torch.Tensor:
+        """Eager's gradient, or that in float32: on a hard draw, for inputs that are one rounding off."""
+        if eager not in self._runs:
+            forward, inputs = self._forward, self._inputs
+            if self._hard and not eager:
+                inputs = [*nudged(forward, inputs, self._roles), *inputs[len(self._roles) :]]
+            found = self._run(inputs, None if eager else torch.promote_types(forward.precision, torch.float32))
+            self._runs[eager] = [x.to(spec.dtype) if eager else x for x, spec in zip(found, self._specs)]
+        return self._runs[eager][number]
+
+    def _expect(self, number: int, terms: torch.Tensor | None = None, leeway: torch.Tensor | None = None) -> Expected:
+        eager, single = self._other(number, eager=True), partial(self._other, number, eager=False)
+        dtype = self._specs[number].dtype
+        # A NaN from autograd is mostly 0 times infinity in a masked place, which a kernel may well leave out.
+        expected = Expected(self.truths[number], dtype, limits_for(self._forward, dtype), False, terms, leeway)
+        if self._hard:
+            expected.calibrate_hard(eager, single(), 0.0)
+        elif self._forward.loops:
+            expected.calibrate_loop(eager, single, None)
+        else:
+            expected.calibrate(eager, single())
+        return expected
+
+    def _excused(self, number: int, plain: Expected | None) -> Expected:
+        truth = _finite(self.truths[number])
+        terms, usual = self._terms[number], self._usual(number, truth)
+        if truth.numel() >= _FEW and terms.norm() <= _CANCELLING * truth.norm():
+            terms = torch.zeros_like(terms)
+        terms, leeway = terms if usual is None else terms.maximum(usual), self._leeways[number]
+        if plain and leeway is None and not terms.any():
+            return plain
+        try:
+            return self._expect(number, terms, leeway)
+        except Unusable:
+            if plain is None:
+                raise
+            return plain
+
+    @cached_property
+    def _terms(self) -> Tensors:
+        """For each gradient, how far one rounding of each of its terms moves it, over the size of a rounding."""
+        count = max(-(-_SAMPLES // truth.numel()) for truth in self.truths if truth.numel())
+        squares = [torch.zeros_like(truth) for truth in self.truths]
+        for seed in range(count):
+            for total, moved, truth in zip(squares, self._exact(Jitter(self._forward, seed)), self.truths):
+                total += _finite(moved - truth).square_()
+        return [(total / count).sqrt_().div_(JITTER).float() for total in squares]
+
+    @cached_property
+    def _leeways(self) -> list[torch.Tensor | None]:
+        """How far each gradient moves if values within rounding of a kink or a threshold fall on its other side."""
+        forward = self._forward
+        if not has_kinks(forward):
+            return [None] * len(self.truths)
+        rounding = max(torch.finfo(forward.precision).eps / 2, TF32_ROUNDING * forward.allow_tf32)
+        moved = self._exact(partial(blunted, rounding), tip=True)
+        gaps = [torch.atleast_1d(_finite(x - truth).abs_().float()) for x, truth in zip(moved, self.truths)]
+        rows = [gap.square().mean(-1, keepdim=True).sqrt() if gap.dim() > 1 else gap for gap in gaps]
+        return [_FLIP * gap.maximum(row) if gap.any() else None for gap, row in zip(gaps, rows)]
+
+
+def _finite(values: torch.Tensor) -> torch.Tensor:
+    return values.nan_to_num(0, 0, 0)
