@@ -13,7 +13,6 @@ from torch_kband.lower.memory import Memory
 from torch_kband.lower.pairwise import Sweep
 from torch_kband.lower.streamed import accumulate
 from torch_kband.tile.adjoint import Edge
-from torch_kband.tile.builder import Builder
 from torch_kband.tile.program import Axis, Value
 
 
@@ -26,21 +25,6 @@ class ChunkFrame(Taping):
             return value
         valid = (place.valid for other, place in self.places.items() if other in others)
         return self.tiles.masked(self.tiles.all_of(*valid), value, 0.0)
-
-
-def product(tiles: Builder, cotangent: Value, operand: Value, axis: Axis, dot: Value) -> Value:
-    """A loaded cotangent that its own mask has zeroed goes to the tensor cores without passing through registers."""
-    if cotangent.op == "where" and cotangent.args[2].op == "constant" and cotangent.args[2].detail == 0:
-        condition, inner, _ = cotangent.args
-        load = inner.args[0] if inner.op == "cast" else inner
-        if load.op == "load" and len(load.args) == 2 and _conditions(condition) <= _conditions(load.args[1]):
-            cotangent = inner if inner.axes == cotangent.axes else cotangent
-    dtype, precision = ("float32", "tf32") if operand.dtype == "float16" else (operand.dtype, dot.detail)
-    return tiles.dot(tiles.cast(cotangent, dtype), tiles.cast(operand, dtype), axis, precision)
-
-
-def _conditions(mask: Value) -> set[Value]:
-    return {x for part in mask.args for x in _conditions(part)} if mask.op in ("and", "expand") else {mask}
 
 
 def level_has_gradient(sweep: Sweep, term: Term) -> bool:

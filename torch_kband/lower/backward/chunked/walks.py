@@ -14,8 +14,9 @@ import torch
 from torch_kband.formula import integers, rewrite
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.nodes import Expr, Index, Load, Named, Output
-from torch_kband.lower.backward.chunked.chunk import Chunk, ChunkFrame, level_has_gradient, product
+from torch_kband.lower.backward.chunked.chunk import Chunk, ChunkFrame, level_has_gradient
 from torch_kband.lower.backward.chunked.course import Course, Leg
+from torch_kband.lower.backward.chunked.products import product
 from torch_kband.lower.backward.chunked.seeds import Seeds
 from torch_kband.lower.backward.collector import Collector
 from torch_kband.lower.backward.tape import Tape
@@ -69,10 +70,10 @@ class Walks:
         tiles, (tape, chunk) = self.tiles, self._taped(columns_first=False)
         frame, taps = chunk.at_rows(self._start(leg, number)), {}
         for sweep in chunk.memories:
-            total = chunk.result(frame, sweep, state)
+            result = total = chunk.result(frame, sweep, state)
             keep(frame, self._result_place(sweep), total)
-            result = self._alias(total)
-            if self.seeds.results.get(sweep, total) is None:
+            if sweep in self.seeds.results and self.seeds.results[sweep] is None:
+                result = self._alias(total)
                 taps[sweep] = self._alias(result)  # a leaf that gets the same cotangent
                 tape.adjoint.define(result, Edge(total), Edge(taps[sweep]))
             frame = frame.knowing({sweep.result: result})

@@ -1,0 +1,249 @@
+"""The linear-time backward pass of weights that factorise."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from benchmarks.workloads import ATTENTION, make_inputs
+from tests.checks import followed_by_nan
+from tests.formulas import FORMULAS, draw_inputs
+from tests.gradient_checks import assert_gradients_match, cotangents_for, gradient_of
+from tests.loop_checks import slow_except
+from torch_kband.formula.errors import Unsupported
+from torch_kband.kernel.runner import Runner
+from torch_kband.lift.faithful import faithful
+from torch_kband.lift.lifter import lift
+from torch_kband.lower.backward.chunked.lowering import ChunkedBackward
+from torch_kband.lower.backward.space import wiring_of
+from torch_kband.lower.derive import derive
+from torch_kband.lower.pairwise import recognise
+from torch_kband.lower.precision import Arithmetic
+
+WORKLOADS = ["causal_linear", "normalized_linear", "cumsum_linear", "retention", "scalar_gated", "matrix_lstm"]
+SMALL = {"batch": 1, "heads": 2, "time": 41, "dim": 12, "dtype": torch.float32, "device": "cpu"}
+
+
+def chunked(space):
+    starts = [start for start in space.starts() if start.lowering == "chunked"]
+    assert starts, space.refusals
+    return starts
+
+
+def chunks_of(*changes, rows=16):
+    return lambda space: [replace(chunked(space)[0], rows=rows, **change) for change in changes]
+
+
+WHOLE, SPLIT = {"segments": 1, "apart": False}, {"segments": 4, "apart": True, "two_trips": True}
+
+
+def check(function, inputs, *changes, **selection):
+    inputs = [followed_by_nan(x) for x in inputs]
+    assert_gradients_match(function, inputs, chunks_of(*changes or [WHOLE]), **selection)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("name", slow_except(WORKLOADS, "retention", "scalar_gated"))
+def test_workloads(name):
+    check(ATTENTION[name], make_inputs(ATTENTION[name], **SMALL), {"segments": 2, "apart": True}, SPLIT)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, (_, lowering) in FORMULAS.items() if lowering == "chunked"])
+def test_other_spellings(name):
+    function = FORMULAS[name][0]
+    check(function, draw_inputs(function, **SMALL), WHOLE if len(name) % 2 else SPLIT)
+
+
+def _distance(q, k):
+    return torch.arange(q.shape[2], device=q.device)[:, None] - torch.arange(k.shape[2], device=q.device)
+
+
+def _gaps(log_gate):
+    total = log_gate.cumsum(-1)
+    return total[..., :, None] - total[..., None, :]
+
+
+def _decay(logs, q, lag=0):
+    return logs.masked_fill(_distance(q, q) < lag, -math.inf).exp().to(q.dtype)
+
+
+def grouped_keys(grouped_q, k, v):
+    return (grouped_q @ k.repeat_interleave(2, 1).mT).tril() @ v.repeat_interleave(2, 1)
+
+
+def one_tensor_thrice(q):
+    return (q @ q.mT).tril() @ q
+
+
+def unit_keys(q, k, v):
+    """All three are NaN in the lanes past the end."""
+    k = k / k.square().sum(-1, keepdim=True).sqrt()
+    return (q / q.abs().sqrt() @ k.mT).tril() @ (v / v.abs().sqrt())
+
+
+def learned_everywhere(q, k, v, direction, gamma):
+    weights = (torch.tanh(q + direction) @ torch.sigmoid(k * direction).mT).tril()
+    return (weights @ torch.tanh(v * gamma[:, None, None])) * direction + q
+
+
+def bent_output(q, k, v, q2):
+    return F.silu((q @ k.mT).tril() @ v / 16) * q2
+
+
+def two_products(q, k, q2, k2, v, log_gate):
+    return ((q @ k.mT) * _decay(_gaps(log_gate), q) + (q2 @ k2.mT).tril()) @ v
+
+
+def with_row_sums(q, k, v):
+    weights = (q @ k.mT).tril()
+    return weights @ v, weights.sum(-1)
+
+
+def row_sums_alone(q, k, log_gate):
+    return ((q @ k.mT) * _decay(_gaps(log_gate), q)).sum(-1)
+
+
+def shared_by_heads(one_k, one_v, q):
+    weights = (one_v @ one_k.mT).tril()
+    return q * (weights @ one_v), weights.sum(-1)
+
+
+def centred(q, k, v):
+    scores = (q @ k.mT).tril()
+    return (scores - scores.sum(-1, keepdim=True) / 41).tril() @ v
+
+
+def fewer_columns(far_k, k, v):
+    return (far_k @ k.mT).tril() @ v
+
+
+def unseen_columns(q, far_k, far_v):
+    return (q @ far_k.mT).tril() @ far_v
+
+
+def gated_ahead(q, k, v, log_gate):
+    return ((q @ k.mT) * _decay(_gaps(log_gate), q, -19)) @ v
+
+
+def gated_behind(q, k, v, log_gate):
+    return ((q @ k.mT) * _decay(_gaps(log_gate), q, 19)) @ v
+
+
+def gated_from_the_end(q, k, v, log_gate):
+    return ((q @ k.mT) * _decay(_gaps(log_gate), q).mT) @ v
+
+
+def gated_and_padded(q, k, v, log_gate, present):
+    logs = _gaps(log_gate).masked_fill(present[:, None, None, :] == 0, -math.inf)
+    return ((q @ k.mT) * _decay(logs, q)) @ v
+
+
+def rate_times_steps(q, k, v, logit, rate):
+    steps = F.softplus(logit)
+    return ((q @ k.mT) * _decay(_gaps(steps) * -rate[:, None, None], q) * steps[..., None, :].to(q.dtype)) @ v
+
+
+def unmasked_exponents(q, far_k, far_v):
+    return ((q @ far_k.mT) * (3 * far_k[..., None, :, 0] + q[..., :1]).exp()) @ far_v
+
+
+def unnormalised_peak(q, k, v, log_gate, logit):
+    """The peak's own gradient is as large as any other."""
+    logs = (_gaps(log_gate) + logit[..., None, :]).masked_fill(_distance(q, k) < 0, -math.inf)
+    return ((q @ k.mT) * (logs - logs.amax(-1, keepdim=True)).exp()) @ v
+
+
+UNSEEN = [
+    *(grouped_keys, one_tensor_thrice, unit_keys, learned_everywhere, bent_output, two_products, with_row_sums),
+    *(row_sums_alone, shared_by_heads, centred, fewer_columns, unseen_columns, gated_ahead, gated_behind),
+    *(gated_from_the_end, gated_and_padded, rate_times_steps, unmasked_exponents, unnormalised_peak),
+]
+
+
+@pytest.mark.parametrize("function", slow_except(UNSEEN, grouped_keys, bent_output))
+def test_unseen_formulas(function):
+    check(function, draw_inputs(function, **SMALL), SPLIT if len(function.__name__) % 2 else WHOLE)
+
+
+def test_columns_that_tie_for_the_peak_share_its_gradient_evenly():
+    q, k, v, log_gate, logit = draw_inputs(unnormalised_peak, **SMALL | {"heads": 1})
+    check(unnormalised_peak, (q, k, v, 0 * log_gate, logit.clamp(max=0.0)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wanted", [[0], [2], [3], [1, 4]])
+def test_some_gradients_alone(wanted):
+    function = ATTENTION["matrix_lstm"]
+    check(function, make_inputs(function, **SMALL | {"heads": 1}), {"segments": 1, "apart": True}, wanted=wanted)
+
+
+@pytest.mark.parametrize("given", [[0], [1]])
+def test_an_output_without_a_cotangent(given):
+    check(with_row_sums, draw_inputs(with_row_sums, **SMALL | {"heads": 1}), given=given)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("time", [2, 16, 17, 32])
+def test_short_lengths(time):
+    function = ATTENTION["matrix_lstm"]
+    check(function, make_inputs(function, **SMALL | {"time": time, "heads": 1}), SPLIT)
+
+
+@pytest.mark.slow
+def test_a_gate_that_resets():
+    function = FORMULAS["segment_sums"][0]
+    q, k, v, log_gate = draw_inputs(function, **SMALL)
+    check(function, (q, k, v, log_gate.index_fill(-1, torch.tensor([7, 16, 31]), -math.inf)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strength", [1e-4, 0.08, 1.4, 20.0])
+@pytest.mark.parametrize("function", [ATTENTION["scalar_gated"], gated_and_padded])
+def test_roundings_do_not_add_up_in_the_gradient_of_a_gate(function, strength):
+    time = 2048 if strength == 0.08 else 256
+    q, k, v, log_gate, *rest = draw_inputs(function, batch=1, heads=1, time=time, dtype=torch.bfloat16)
+    inputs = (q, k, v, -strength * (1 + log_gate / 4), *rest)
+    assert_gradients_match(function, inputs, chunks_of(WHOLE, rows=32), wanted=[3])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("function", [ATTENTION["normalized_linear"], ATTENTION["matrix_lstm"], rate_times_steps])
+def test_sixteen_bits(function, dtype):
+    sizes = SMALL | {"time": 200, "dim": 16, "dtype": dtype}
+    inputs = draw_inputs(function, **sizes) if function is rate_times_steps else make_inputs(function, **sizes)
+    assert_gradients_match(function, inputs, chunks_of(WHOLE, rows=64))
+
+
+def test_without_gates_or_row_results_one_launch_does_all_with_no_buffer():
+    function = ATTENTION["retention"]
+    space = derive(gradient_of(function, make_inputs(function, **SMALL)).region)
+    kernel = space.build(chunked(space)[0])
+    assert (len(kernel.launches), kernel.buffers) == (1, ())
+
+
+def test_weights_that_do_not_factorise_are_refused():
+    function = ATTENTION["sigmoid"]
+    gradient = gradient_of(function, make_inputs(function, **SMALL))
+    shape = recognise(lift(faithful(gradient.forward, gradient.wanted)), differentiable=True)
+    with pytest.raises(Unsupported, match="factorise"):
+        ChunkedBackward(shape, wiring_of(gradient), Arithmetic(False, False, False))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["retention", "matrix_lstm"])
+def test_on_a_gpu(name):
+    function = ATTENTION[name]
+    inputs = make_inputs(function, batch=2, heads=2, time=333)
+    assert_gradients_match(function, inputs, lambda space: chunked(space)[:1])
+    gradient = gradient_of(function, inputs)
+    space, cotangents = derive(gradient.region), cotangents_for(gradient, "cuda")
+    runner = Runner(space.build(chunked(space)[0]), gradient.region, inputs[0].device)
+    assert all(map(torch.equal, runner(*inputs, *cotangents), runner(*inputs, *cotangents)))
