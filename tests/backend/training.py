@@ -1,9 +1,11 @@
 """Small functions to train, and the comparison of their gradients with eager's."""
 
 import torch
+from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from tests.checks import assert_matches
+from torch_kband import op
 
 
 def attend(q, k, v):
@@ -16,6 +18,22 @@ def smooth(x, gate):
         state = gate[:, t] * state + x[:, t]
         rows.append(state)
     return torch.stack(rows, 1), state
+
+
+marked_smooth = op(smooth)
+
+
+class Model(nn.Module):
+    """A loop and then a score matrix, between projections."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.last = nn.Linear(8, 16), nn.Linear(8, 24), nn.Linear(8, 8)
+
+    def forward(self, x):
+        values, gate = self.first(x).chunk(2, -1)
+        x = marked_smooth(values, gate.sigmoid())[0]
+        return self.last(attend(*self.second(x).chunk(3, -1)))
 
 
 def _drawn(count, shape, device):
@@ -32,7 +50,7 @@ def loop_inputs(length=10, device="cpu"):
 
 
 def squares(outputs):
-    return sum(x.float().square().sum() for x in outputs if x.requires_grad)
+    return sum(x.float().square().sum() for x in tree_leaves(outputs) if x.requires_grad)
 
 
 def assert_trains_like(variant, function, inputs, loss=squares, dtype=torch.float32):

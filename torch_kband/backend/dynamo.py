@@ -184,7 +184,8 @@ def call(node: Node, args: Any, kwargs: Any) -> Any:
 def on_examples(node: Node, gradients: bool = False) -> Iterator[None]:
     """Calls inside give example values like this tensor's, with no casts by autocast."""
     tensor = example(node)
-    with tensor.fake_mode, torch.set_grad_enabled(gradients), torch._C._DisableAutocast():
+    unhooked = torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing()  # as a checkpoint sets them
+    with tensor.fake_mode, torch.set_grad_enabled(gradients), torch._C._DisableAutocast(), unhooked:
         yield
 
 

@@ -11,6 +11,7 @@ from torch_kband.backend.ledger import Attempt, Ledger
 from torch_kband.backend.report import Cause, Kept, RegionReport
 from torch_kband.backend.shares import Share
 from torch_kband.backend.splice import eager_operator, operator_for
+from torch_kband.measure.protocol import uses_atomics
 from torch_kband.region.graph import Gradient, Region
 
 LONG = 32  # steps, from which their launches alone make a loop worth a kernel, and Inductor slow to compile it
@@ -53,10 +54,10 @@ def operator_of(
 ) -> Operator:
     """Raises `Kept`. `recomputes` says that a kept region would run eagerly, and again for its gradients."""
     if gradient is None:
-        return halves.kernel(attempt, region)
+        return _forward(halves, attempt, region)
     forward, lost = None, None
     try:
-        forward = halves.kernel(attempt, region)
+        forward = _forward(halves, attempt, region)
     except Kept as kept:
         if kept.cause is not Cause.SLOWER or _is_long(region):
             raise
@@ -84,6 +85,14 @@ def eager_operator_of(region: Region, gradient: Gradient | None, device: torch.d
     return training_operator(gradient, forward, eager_operator(gradient.region, device)) if gradient else forward
 
 
+def _forward(halves: Halves, attempt: Attempt, region: Region) -> Operator:
+    """Dynamo compiles again when the setting changes. No backward kernel with atomics passes the gate."""
+    operator = halves.kernel(attempt, region)
+    if torch.are_deterministic_algorithms_enabled() and attempt.kernel and uses_atomics(attempt.kernel):
+        raise Kept(Cause.NOT_DETERMINISTIC, "its kernel uses atomics, whose order differs from run to run")
+    return operator
+
+
 def _check_race(forward: float | None, backward: RegionReport) -> None:
     """The backward kernel's baseline is both passes. The interpreter has no times."""
     if forward is None or backward.milliseconds is None or backward.baseline_milliseconds is None:
@@ -94,5 +103,4 @@ def _check_race(forward: float | None, backward: RegionReport) -> None:
 
 
 def _is_long(region: Region) -> bool:
-    forward = region.gradient.forward if region.gradient else region
-    return any(loop.length >= LONG for loop in forward.loops)
+    return any(loop.length >= LONG for loop in region.forward.loops)

@@ -22,6 +22,7 @@ class Cause(str, Enum):
     FAILED_GATE = "failed the gate"
     SLOWER = "is not faster"
     NOT_WRITTEN = "got no kernel from the LLM"
+    NOT_DETERMINISTIC = "must be deterministic"
     FAULT = "met a fault"
 
 

@@ -149,8 +149,6 @@ def _study(frame: Frame, root: Any, line: str, which: Path) -> _Outcome:
         _follow_original(frame, call)
     program, layout, operands = _discover(frame, call, which)
     needs_gradients = torch.is_grad_enabled() and any(x.example.requires_grad for x in operands)
-    if which == TWIN and needs_gradients:  # only the twin's values can be verified
-        return _study(frame, root, line, ORIGINAL)
     if layout.has_views and (program.loops or which == TWIN):
         layout = replace(real_layout(call, which, operands), specs=layout.specs)
     outcome = _Outcome(call, _circumstances(frame, operands, call.slots), layout, is_twin=which == TWIN)
@@ -161,10 +159,14 @@ def _study(frame: Frame, root: Any, line: str, which: Path) -> _Outcome:
 
     verify = None
     if which == TWIN:
-        from torch_kband.backend.ops.twins import verify_twin  # it loads the gate
+        from torch_kband.backend.ops.twins import TwinGradients, verify_twin  # it loads the gate
 
         check_original(call, layout, operands)
-        verify = partial(verify_twin, program, partial(flat, ORIGINAL), devices, call.live_tensors)
+        original, active = partial(flat, ORIGINAL), [n for n, x in enumerate(operands) if x.example.requires_grad]
+        both = (
+            TwinGradients(partial(flat, TWIN), original, program.inputs, devices, active) if needs_gradients else None
+        )
+        verify = partial(verify_twin, program, original, devices, call.live_tensors, gradients=both)
         if not program.loops:
             verify([x.real for x in operands])
     _pin_shared(frame, reads)

@@ -56,7 +56,8 @@ def trees_folded(graph: Graph) -> Iterator[None]:
             if dynamo.is_erased(node) or not (tree := _tree_at(node)):
                 continue
             blocks = dynamo.autocasts_of(graph)[node]
-            key = (tree.combine.code, tree.line, blocks, *((dynamo.spec_of(x), _device(x)) for x in tree.inputs))
+            tensors = ((dynamo.spec_of(x), _device(x)) for x in tree.inputs)
+            key = (tree.combine.code, tree.line, blocks, _active(tree), *tensors)
             if key not in targets:
                 targets[key] = _target(tree, blocks)
             if target := targets[key]:
@@ -70,6 +71,13 @@ def trees_folded(graph: Graph) -> Iterator[None]:
 
 def _device(node: Node) -> torch.device:
     return dynamo.example(node).device
+
+
+def _active(tree: _Tree) -> tuple[int, ...]:
+    """The inputs that need gradients."""
+    if not any(dynamo.example(x).requires_grad for x in tree.outputs):
+        return ()
+    return tuple(number for number, x in enumerate(tree.inputs) if dynamo.example(x).requires_grad)
 
 
 def _tree_at(first: Node) -> _Tree | None:
@@ -184,6 +192,7 @@ def _copy(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]
 def _target(tree: _Tree, blocks: dynamo.Autocasts) -> Callable[..., Any] | None:
     """What the tree computes, with the loop for its body. None if no loop comes of it."""
     count, combine, devices = len(tree.outputs), tree.combine.forward, list(map(_device, tree.inputs))
+    active = _active(tree)
 
     def as_tree(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         with dynamo.under(blocks):
@@ -194,12 +203,14 @@ def _target(tree: _Tree, blocks: dynamo.Autocasts) -> Callable[..., Any] | None:
             return scans.associative_scan(combine, tensors[:count], tensors[count:])
 
     def verify(args: Sequence[Any], _: Any) -> None:
-        from torch_kband.backend.ops.twins import verify_twin  # it loads the gate
+        from torch_kband.backend.ops.twins import TwinGradients, verify_twin  # it loads the gate
 
+        both = TwinGradients(as_loop, as_tree, program.inputs, devices, active) if active else None
         try:
-            verify_twin(program, as_tree, devices, dict, [None if dynamo.is_fake(x) else x for x in args])
+            verify_twin(program, as_tree, devices, dict, [None if dynamo.is_fake(x) else x for x in args], both)
         except Kept:
-            raise Kept(Cause.NOT_LIFTED, "its combine function is not associative on the test inputs") from None
+            subject = "its combine function, or its gradient," if active else "its combine function"
+            raise Kept(Cause.NOT_LIFTED, f"{subject} is not associative on the test inputs") from None
 
     try:
         program = rolled(as_loop, [cast(TensorSpec, dynamo.spec_of(x)) for x in tree.inputs], devices)

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from torch_kband.backend.ops.rehearsal import differs
+from torch_kband.backend.ops.twin_gradients import TwinGradients
 from torch_kband.measure.catalogue import Draw
 from torch_kband.measure.draws import Drawer
 from torch_kband.measure.loop_draws import TEMPERS, LoopDrawer, drawer_for
@@ -26,12 +27,13 @@ def verify_twin(
     devices: Sequence[torch.device],
     fixed: Fixed,
     real: Sequence[torch.Tensor | None],
+    gradients: TwinGradients | None = None,
 ) -> None:
     """The original must pass as a kernel for the twin would. It reads the `fixed` inputs by itself, so they stay."""
     known = [x.detach() for x in real if x is not None]
     whole = known if len(known) == len(real) else None
     drawer = drawer_for(twin, whole, next((x for x in devices if x.type != "cpu"), devices[0]))
-    tells = partial(_tells, drawer, original, devices, fixed)
+    tells = partial(_tells, drawer, original, devices, fixed, gradients)
     with torch.no_grad(), torch.autocast(drawer.device.type, enabled=False):
         if whole is not None:
             tells(Draw.REAL)
@@ -41,7 +43,14 @@ def verify_twin(
             tells(draw)
 
 
-def _tells(drawer: Drawer, original: Original, devices: Sequence[torch.device], fixed: Fixed, draw: Draw) -> bool:
+def _tells(
+    drawer: Drawer,
+    original: Original,
+    devices: Sequence[torch.device],
+    fixed: Fixed,
+    gradients: TwinGradients | None,
+    draw: Draw,
+) -> bool:
     """Whether the draw could have shown a difference. Raises `Kept` if it does."""
     drawn = drawer.draw(draw)
     for number, value in fixed().items():
@@ -58,7 +67,8 @@ def _tells(drawer: Drawer, original: Original, devices: Sequence[torch.device], 
             expected.check(outputs[number].to(drawer.device))
         except Fault as fault:
             raise differs(f"on {draw.value}, result {number} of the original {fault}") from None
-    return any(expected.informative for expected in reference.values())
+    of_gradients = gradients is None or gradients.tells(drawer, draw, drawn)
+    return of_gradients and any(expected.informative for expected in reference.values())
 
 
 def _fresh_ones_tell(drawer: Drawer, tells: Callable[[Draw], bool]) -> bool:
