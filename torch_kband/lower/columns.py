@@ -1,7 +1,7 @@
 """Which blocks of columns a block of rows visits: a band in closed form, any other mask from a survey."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,7 +9,7 @@ import torch
 
 from torch_kband.formula import build
 from torch_kband.formula.nodes import Const, Expr, Index, Load, Named, Output
-from torch_kband.lower.frame import COLUMN, ROW, Frame, Place, block_of
+from torch_kband.lower.frame import COLUMN, ROW, Frame, Place, State, block_of
 from torch_kband.lower.mask import Band, Mask, inside, where_live
 from torch_kband.lower.pairwise import Pairwise, buffered
 from torch_kband.lower.schedule import Schedule
@@ -29,6 +29,20 @@ class Stretch:
     whole: bool = False  # no block passes the last column
     simplify: Callable[[Expr], Expr] = lambda expr: expr
     first_column: Callable[[Value], Value] = lambda counter: counter
+
+    def walk(
+        self, frame: Frame, index: Index, axis: Axis, reverse: bool, state: State, tile: Callable[[Frame, State], State]
+    ) -> State:
+        tiles, start, stop, step = frame.tiles, self.start, self.stop, self.step
+
+        def body(counter: Value, state: State) -> State:
+            if reverse:
+                counter = named(tiles("sub", mirror, counter), "j0_reversed")
+            place = block_of(frame.writer, index, axis, self.first_column(counter), self.whole)
+            return tile(frame.at(index, place), state)
+
+        mirror = tiles("add", start, tiles("mul", tiles("floordiv", tiles("sub", stop, 1), step), step))
+        return tiles.loop(f"{index.name[0]}0" if step > 1 else "slot", (start, stop, step), state, body, self.trips)
 
 
 def band_stretches(frame: Frame, row: Index, column: Index, band: Band, size: int) -> list[Stretch]:
@@ -95,6 +109,22 @@ class Survey:
             return Stretch(1, stop, 1, slot.extent / 4, bool(kind), simplify, first_column)
 
         return [stretch(1), stretch(0)] if self.sorted_apart else [stretch(0)]
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """What a program that holds a block of one index visits of the other."""
+
+    held: Index
+    visited: Index
+    size: int
+    mask: Mask
+    survey: Survey | None
+
+    def stretches(self, frame: Frame, numbers: Mapping[Index, Value]) -> list[Stretch]:
+        if self.survey:
+            return self.survey.stretches(frame, numbers[self.held], self.size)
+        return band_stretches(frame, self.held, self.visited, self.mask.band, self.size)
 
 
 def write_survey(

@@ -1,25 +1,25 @@
 """The streamed lowering: a program holds a block of rows and sweeps tiles of columns past it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-import torch
-
-from torch_kband.formula import build, rewrite
+from torch_kband.formula import build
 from torch_kband.formula.errors import Unsupported
-from torch_kband.formula.nodes import IDENTITY, Const, Expr, Fold, Index, Load, Op, Reduce, Scan
+from torch_kband.formula.nodes import IDENTITY, Const, Expr, Index, Op, Reduce, Scan
 from torch_kband.lower import elementary, stages
-from torch_kband.lower.columns import Stretch, Survey, band_stretches, needs_survey, write_survey
-from torch_kband.lower.frame import CHANNEL, COLUMN, ROW, Frame, Place, State, block_of, dot_sides, fixed_width
-from torch_kband.lower.mask import STARVED, Mask, find_mask, where_live
-from torch_kband.lower.pairwise import Pairwise, Running, Sweep, buffered, finite_or_zero, recognise
+from torch_kband.lower.columns import Blocks, Stretch, needs_survey, write_survey
+from torch_kband.lower.frame import CHANNEL, COLUMN, ROW, Frame, Place, State, block_of, fixed_width
+from torch_kband.lower.mask import STARVED, Band, find_mask, where_live
+from torch_kband.lower.operands import OperandBuffers
+from torch_kband.lower.pairwise import Pairwise, Running, Sweep, finite_or_zero, recognise
 from torch_kband.lower.schedule import Schedule
 from torch_kband.lower.writer import KernelDraft, Writer
-from torch_kband.tile.builder import named
+from torch_kband.tile.builder import Builder, named
 from torch_kband.tile.program import Axis, Value
 
+Simplify = Callable[[Expr], Expr]
 _TAME = {"add", "sub", "mul", "abs", "maximum", "minimum", "sigmoid", "tanh", "sin", "cos", "erf"}
 
 
@@ -92,139 +92,145 @@ def accumulate(frame: Frame, sweep: Sweep, weight: Expr, onto: Value) -> Value:
 
 def write(draft: KernelDraft, shape: Pairwise, schedule: Schedule, name: str = "streamed") -> None:
     write_stages(draft, shape)
-    shape = _with_loaded_columns(draft, shape, name)
-    trips = [(sweeps, *_find_blocks(draft, shape, sweeps, schedule)) for sweeps in passes(shape)]
+    shape = with_loaded_columns(OperandBuffers(draft, shape.batch, name), shape)
+    trips = [(sweeps, find_blocks(draft, shape, sweeps, schedule)) for sweeps in passes(shape)]
 
-    writer, row = Writer(draft), shape.row
-    tiles, rows, batch = writer.tiles, [(row, schedule.rows)], [(index, 1) for index in reversed(shape.batch)]
-    numbers = writer.spread(
-        channel_blocks(shape, schedule.values) + (batch + rows if schedule.heads_first else rows + batch)
-    )
-    block = numbers[row]
-    if any(mask.band.low > -math.inf or survey for _, mask, survey in trips):  # the longest rows start first
-        block = tiles("sub", tiles("sub", writer.blocks(row, schedule.rows), 1), block)
-    first_row = named(tiles("mul", block, schedule.rows), "i0")
-    frame = program_frame(writer, shape, numbers, schedule.values)
-    frame = frame.at(row, block_of(writer, row, Axis(ROW, "r", schedule.rows), first_row))
-
-    for sweeps, mask, survey in trips:
-        trip = _Pass(frame, shape, sweeps, schedule)
-        if survey:
-            stretches = survey.stretches(frame, block, schedule.columns)
-        else:
-            stretches = band_stretches(frame, row, sweeps[0].column, mask.band, schedule.columns)
-        frame = trip.run(stretches, mask.guards)
+    writer = Writer(draft)
+    frame, numbers = block_frame(writer, shape, schedule, [blocks for _, blocks in trips])
+    for sweeps, blocks in trips:
+        frame = Pass(frame, shape, sweeps, schedule).run(blocks.stretches(frame, numbers), blocks.mask.guards)
     for output in shape.outputs:
         frame.store(output)
     comment = "One block of rows against tiles of columns. The score matrix is never stored."
     writer.finish(name, comment, schedule.warps, schedule.stages, schedule.max_registers)
 
 
-def _find_blocks(
-    draft: KernelDraft, shape: Pairwise, sweeps: list[Sweep], schedule: Schedule
-) -> tuple[Mask, Survey | None]:
-    mask, column = find_mask(shape, sweeps, read_inputs=True), sweeps[0].column
-    if not (schedule.survey and needs_survey(mask, shape.row, column)):
-        return find_mask(shape, sweeps, read_inputs=False), None
+def block_frame(
+    writer: Writer, shape: Pairwise, schedule: Schedule, visits: Iterable[Blocks]
+) -> tuple[Frame, dict[Index, Value]]:
+    """The frame of a program that holds one block of rows, and its block's number along each index."""
+    tiles, row = writer.tiles, shape.row
+    rows, batch = [(row, schedule.rows)], [(index, 1) for index in reversed(shape.batch)]
+    numbers = writer.spread(
+        channel_blocks(shape, schedule.values) + (batch + rows if schedule.heads_first else rows + batch)
+    )
+    if any(blocks.mask.band.low > -math.inf or blocks.survey for blocks in visits):  # the longest rows start first
+        numbers[row] = tiles("sub", tiles("sub", writer.blocks(row, schedule.rows), 1), numbers[row])
+    first_row = named(tiles("mul", numbers[row], schedule.rows), f"{row.name[0]}0")
+    frame = program_frame(writer, shape, numbers, schedule.values)
+    return frame.at(row, block_of(writer, row, Axis(ROW, "r", schedule.rows), first_row)), numbers
+
+
+def find_blocks(
+    draft: KernelDraft, shape: Pairwise, sweeps: Sequence[Sweep], schedule: Schedule, turned: bool = False
+) -> Blocks:
+    """If `turned`, for a program that holds columns and visits blocks of rows."""
+    mask, held, visited = find_mask(shape, sweeps, read_inputs=True), shape.row, sweeps[0].column
+    is_surveyed = schedule.survey and needs_survey(mask, held, visited)
+    if not is_surveyed:
+        mask = find_mask(shape, sweeps, read_inputs=False)
+    if turned:
+        mask, held, visited = replace(mask, band=Band(-mask.band.high, -mask.band.low)), visited, held
+    if not is_surveyed:
+        return Blocks(held, visited, schedule.columns, mask, None)
     gains = any(where_live(sweep.weight, mask.live) is not sweep.weight for sweep in sweeps)
-    return mask, write_survey(draft, shape, column, mask, schedule, gains and not shape.running_in(sweeps))
+    sorted_apart = gains and not shape.running_in(sweeps)
+    survey = write_survey(draft, replace(shape, row=held), visited, mask, schedule, sorted_apart)
+    return Blocks(held, visited, schedule.columns, mask, survey)
 
 
-def _with_loaded_columns(draft: KernelDraft, shape: Pairwise, name: str) -> Pairwise:
-    """Operands computed from the columns alone go to buffers, since every block of rows would compute them again."""
-    buffers: dict[Expr, Load] = {}
-
-    def loaded(operand: Expr, column: Index, feature: Index) -> Expr:
-        indices = (*(index for index in shape.batch if index in operand.free), column, feature)
-        if isinstance(operand, Load) or operand.names() or operand.depth or operand.free != set(indices):
-            return operand
-        if operand not in buffers:
-            dtype = getattr(torch, draft.arithmetic.operands(operand).dtype)
-            stage = buffered(f"{name}_operand{len(buffers)}", indices, operand, dtype)
-            stages.write_map(draft, stage)
-            buffers[operand] = stage.target
-        return buffers[operand]
-
-    def in_dots(expr: Expr, column: Index) -> Expr:
-        def rule(node: Expr, _: Callable[[Expr], Expr]) -> Expr | None:
-            if isinstance(node, Reduce) and node.op == "sum" and {shape.row, column} <= node.free:
-                feature, body = rewrite.opened(node)
-                if sides := dot_sides(body, shape.row, column):
-                    return rewrite.reduce("sum", feature, build.mul(sides[0], loaded(sides[1], column, feature)))
-            return node if isinstance(node, Fold) else None
-
-        return rewrite.transform(expr, rule)
-
+def with_loaded_columns(buffers: OperandBuffers, shape: Pairwise) -> Pairwise:
     sweeps = []
     for sweep in shape.sweeps:
-        value = sweep.value and shape.channel and loaded(sweep.value, sweep.column, shape.channel)
-        sweeps.append(replace(sweep, weight=in_dots(sweep.weight, sweep.column), value=value))
-    running = tuple(replace(each, term=in_dots(each.term, each.column)) for each in shape.running)
-    return replace(shape, sweeps=tuple(sweeps), running=running)
+        value = sweep.value and shape.channel and buffers.loaded(sweep.value, sweep.column, shape.channel)
+        weight = buffers.in_dots(sweep.weight, shape.row, sweep.column, sweep.column)
+        sweeps.append(replace(sweep, weight=weight, value=value))
+    running = (replace(x, term=buffers.in_dots(x.term, shape.row, x.column, x.column)) for x in shape.running)
+    return replace(shape, sweeps=tuple(sweeps), running=tuple(running))
 
 
-class _Pass:
+def goes_backwards(running: Sequence[Running]) -> bool:
+    if len({each.reverse for each in running}) > 1:
+        raise Unsupported("running sums go both ways along a row")
+    return any(each.reverse for each in running)
+
+
+def is_starved(guards: Iterable[Expr]) -> Expr:
+    return build.any_of(build.apply("lt", guard, Const(STARVED)) for guard in guards)
+
+
+def any_starved(frame: Frame, row: Index, guards: Iterable[Expr]) -> Value:
+    flags = frame.padded(build.cast(is_starved(guards), "float"), row, 0.0)
+    return frame.tiles("lt", 0.0, frame.tiles.reduce("max", flags, frame.axis(row)))
+
+
+def sums_by_dot(tiles: Builder, terms: Value, axis: Axis, reverse: bool, inclusive: bool = True) -> Value:
+    """Running sums along a matrix, as products with a triangle of ones."""
+    target = Axis(axis.rank, f"{axis.name}_to", axis.size)
+    reached = tiles("add" if reverse else "sub", tiles.lanes(target), int(not inclusive))
+    reaches = tiles("ge" if reverse else "le", tiles.lanes(axis), reached)
+    ones = named(tiles.cast(tiles("where", reaches, 1.0, 0.0), "bfloat16"), "triangle")
+    high = tiles.cast(terms, "bfloat16")  # two halves keep 16 bits of each term
+    low = tiles.cast(tiles("sub", terms, tiles.cast(high, "float32")), "bfloat16")
+    return tiles.relabel(tiles.dot(high, ones, axis, None, tiles.dot(low, ones, axis, None)), terms.axes)
+
+
+class Pass:
     """One trip over the columns."""
 
     def __init__(self, frame: Frame, shape: Pairwise, sweeps: Sequence[Sweep], schedule: Schedule) -> None:
         self.frame, self.tiles, self.sweeps, self.schedule = frame, frame.tiles, sweeps, schedule
         self.row, self.column, self.axis = shape.row, sweeps[0].column, Axis(COLUMN, "c", schedule.columns)
         self.running = shape.running_in(sweeps)
-        if len({running.reverse for running in self.running}) > 1:
-            raise Unsupported("running sums go both ways along a row")
-        self.reverse = any(running.reverse for running in self.running)
+        self.reverse = goes_backwards(self.running)
 
     def run(self, stretches: Sequence[Stretch], guards: Sequence[Expr]) -> Frame:
         """The frame that knows the sweeps' results."""
         tiles = self.tiles
-        parts: list[Running | Sweep] = [*self.running, *self.sweeps]
-        axes = {part.result.name: self.frame.axes(part.result.free - {self.column}) for part in parts}
-        state = start = {p.result.name: tiles.broadcast(IDENTITY[p.op], axes[p.result.name]) for p in parts}
+        state = start = self._start()
         for stretch in reversed(stretches) if self.reverse else stretches:
             state = self._loop(stretch, state)
         if guards:  # a row with faint entries only: start again and skip nothing
-            starved = named(self._starved(self._knowing(state), guards), "starved")
+            starved = named(any_starved(self._knowing(state), self.row, guards), "starved")
             state = {name: tiles("where", starved, start[name], value) for name, value in state.items()}
             stop = tiles("where", starved, self.frame.writer.length(self.column), 0)
             state = self._loop(Stretch(0, stop, self.axis.size, trips=0), state)
         return self._knowing(state)
 
+    def _start(self) -> State:
+        parts: list[Running | Sweep] = [*self.running, *self.sweeps]
+        axes = {part.result.name: self.frame.axes(part.result.free - {self.column}) for part in parts}
+        return {p.result.name: self.tiles.broadcast(IDENTITY[p.op], axes[p.result.name]) for p in parts}
+
     def _knowing(self, state: State) -> Frame:
         return self.frame.knowing({sweep.result: state[sweep.result.name] for sweep in self.sweeps})
 
-    def _starved(self, frame: Frame, guards: Sequence[Expr]) -> Value:
-        low = build.any_of(build.apply("lt", guard, Const(STARVED)) for guard in guards)
-        flags = frame.padded(build.cast(low, "float"), self.row, 0.0)
-        return self.tiles("lt", 0.0, self.tiles.reduce("max", flags, frame.axis(self.row)))
-
     def _loop(self, stretch: Stretch, state: State) -> State:
-        tiles, start, stop, step = self.tiles, stretch.start, stretch.stop, stretch.step
+        def tile(frame: Frame, state: State) -> State:
+            return self._tile(frame, stretch.simplify, state)[1]
 
-        def body(counter: Value, state: State) -> State:
-            if self.reverse:
-                counter = named(tiles("sub", mirror, counter), "j0_reversed")
-            place = block_of(self.frame.writer, self.column, self.axis, stretch.first_column(counter), stretch.whole)
-            return self._tile(self.frame.at(self.column, place), stretch.simplify, state)
+        return stretch.walk(self.frame, self.column, self.axis, self.reverse, state, tile)
 
-        mirror = tiles("add", start, tiles("mul", tiles("floordiv", tiles("sub", stop, 1), step), step))
-        return tiles.loop("j0" if step > 1 else "slot", (start, stop, step), state, body, stretch.trips)
-
-    def _tile(self, frame: Frame, simplify: Callable[[Expr], Expr], before: State) -> State:
+    def _tile(self, frame: Frame, simplify: Simplify, before: State) -> tuple[Frame, State]:
         after = dict(before)
         for running in self.running:
             name = running.result.name
             terms = frame.padded(simplify(running.term), self.column, IDENTITY[running.op], also=running.result.free)
             values, after[name] = self._continue(running, named(terms, "terms"), before[name])
             frame = frame.knowing({running.result: named(values, "prefix")})
-        growing = {sweep.result for sweep in self.sweeps}
         for sweep in self.sweeps:
-            name, onto = sweep.result.name, before[sweep.result.name]
-            if sweep.peak and sweep.peak in growing:
-                old = self.tiles("sub", before[sweep.peak.name], frame(finite_or_zero(sweep.peak)))
-                onto = self.tiles("mul", onto, named(elementary.exp(self.tiles, old, sweep.rate), "fade"))
+            name = sweep.result.name
+            onto = self._faded(frame, sweep, before, before[name])
             after[name] = named(accumulate(frame, sweep, simplify(sweep.weight), onto), f"next_{name}")
             frame = frame.knowing({sweep.result: after[name]})
-        return after
+        return frame, after
+
+    def _faded(self, frame: Frame, sweep: Sweep, before: State, total: Value) -> Value:
+        """A sum of the sweep's earlier weights, at the scale of the maximum so far."""
+        if not (sweep.peak and any(sweep.peak is other.result for other in self.sweeps)):
+            return total
+        old = self.tiles("sub", before[sweep.peak.name], frame(finite_or_zero(sweep.peak)))
+        return self.tiles("mul", total, named(elementary.exp(self.tiles, old, sweep.rate), "fade"))
 
     def _continue(self, running: Running, terms: Value, carry: Value) -> tuple[Value, Value]:
         """A tile's running values, and the carry for the next tile."""
@@ -233,12 +239,7 @@ class _Pass:
             within = tiles.scan("prod", terms, axis, running.reverse)
             return stages.advance(tiles, "prod", within, axis, running.reverse, carry)
         if self.schedule.scan_by_dot and len(terms.axes) == 2 and can_scan_by_dot(running):
-            target = Axis(COLUMN + 1, "c_to", axis.size)
-            reaches = tiles("ge" if running.reverse else "le", tiles.lanes(axis), tiles.lanes(target))
-            ones = named(tiles.cast(tiles("where", reaches, 1.0, 0.0), "bfloat16"), "triangle")
-            high = tiles.cast(terms, "bfloat16")  # two halves keep 16 bits of each term
-            low = tiles.cast(tiles("sub", terms, tiles.cast(high, "float32")), "bfloat16")
-            within = tiles.relabel(tiles.dot(high, ones, axis, None, tiles.dot(low, ones, axis, None)), terms.axes)
+            within = sums_by_dot(tiles, terms, axis, running.reverse)
         else:
             within = tiles.scan("sum", terms, axis, running.reverse)
         return tiles("add", within, carry), tiles("add", carry, tiles.reduce("sum", terms, axis))

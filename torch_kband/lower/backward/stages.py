@@ -6,13 +6,16 @@ Call `fill_stages`, write the functions that read the buffers, call `pull_stages
 from collections.abc import Sequence
 
 from torch_kband.formula import derivatives, integers, rewrite
-from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.nodes import Load, Output, Scan
 from torch_kband.lower.backward.collector import Collector
+from torch_kband.lower.backward.streamed.forms import prepared
+from torch_kband.lower.backward.streamed.gradients import write_gradients
+from torch_kband.lower.backward.streamed.loss import loss_of
+from torch_kband.lower.backward.streamed.tiling import FIRST, fitted
 from torch_kband.lower.backward.tape import Tape, Taping
 from torch_kband.lower.backward.wiring import Wiring
 from torch_kband.lower.frame import COLUMN, Place, State, block_of
-from torch_kband.lower.pairwise import Pairwise
+from torch_kband.lower.pairwise import Pairwise, recognise
 from torch_kband.lower.stages import SCAN_BLOCK, advance
 from torch_kband.lower.streamed import write_stages
 from torch_kband.lower.writer import KernelDraft, Writer, cdiv, stage_indices
@@ -35,9 +38,18 @@ def pull_stages(draft: KernelDraft, shape: Pairwise, collector: Collector) -> No
     """Hands the buffers' gradients on to what they were filled from."""
     for stage in reversed(shape.stages):
         if collector.wants(stage.target.tensor):
-            if not isinstance(stage.value, Scan):
-                raise Unsupported("a gradient through a reduction down the columns")
-            _pull_scan(draft, stage, collector)
+            (_pull_scan if isinstance(stage.value, Scan) else _pull_reduction)(draft, stage, collector)
+
+
+def _pull_reduction(draft: KernelDraft, stage: Output, collector: Collector) -> None:
+    """A reduction down the columns is itself pairwise, with rows and columns exchanged."""
+    buffer = stage.target.tensor
+    wiring, name = Wiring({buffer.name: collector.total(buffer)}, {}), f"undo_{buffer.name}"
+    shape = recognise((stage,), f"{name}_", differentiable=True)
+    loss = loss_of(prepared(shape), wiring)
+    fill_stages(draft, shape, collector)
+    write_gradients(draft, loss, collector, fitted(FIRST, loss.shape, draft.arithmetic.narrow), name)
+    pull_stages(draft, shape, collector)
 
 
 def _pull_scan(draft: KernelDraft, stage: Output, collector: Collector) -> None:

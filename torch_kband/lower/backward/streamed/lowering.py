@@ -1,6 +1,76 @@
-from torch_kband.formula.errors import Unsupported
+"""The backward kernels of any score matrix."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch_kband.lower.backward.collector import Collector
+from torch_kband.lower.backward.stages import fill_stages, pull_stages
+from torch_kband.lower.backward.streamed.forms import prepared
+from torch_kband.lower.backward.streamed.gradients import by_column, can_survey, write_gradients
+from torch_kband.lower.backward.streamed.loss import loss_of
+from torch_kband.lower.backward.streamed.results import can_ride
+from torch_kband.lower.backward.streamed.tiling import FIRST, fitted
+from torch_kband.lower.backward.wiring import Wiring
+from torch_kband.lower.columns import needs_survey
+from torch_kband.lower.mask import find_mask
+from torch_kband.lower.pairwise import Pairwise
+from torch_kband.lower.precision import Arithmetic
+from torch_kband.lower.schedule import Schedule
+from torch_kband.lower.writer import KernelDraft
+
+_STARTS = (
+    FIRST,
+    replace(FIRST, two_trips=True, side_columns=32, side_registers=168),
+    replace(FIRST, max_registers=168, side_registers=168),
+    replace(FIRST, rows=128, warps=8, side_rows=128, side_warps=8),
+    replace(FIRST, columns=32, max_registers=168, side_columns=32, side_registers=128),
+    replace(FIRST, rows=128, warps=8, two_trips=True, side_rows=128, side_columns=32),
+)
 
 
 class StreamedBackward:
-    def __init__(self, form, wiring, arithmetic) -> None:
-        raise Unsupported("there is no such backward kernel")
+    def __init__(self, form: Pairwise, wiring: Wiring, arithmetic: Arithmetic) -> None:
+        self._form, self._wiring, self._narrow = form, wiring, arithmetic.narrow
+        self._loss = loss_of(prepared(form), wiring)
+        shape = self._loss.shape
+        masks = [(find_mask(shape, sweeps, read_inputs=True), sweeps[0].column) for sweeps in by_column(shape.sweeps)]
+        self._surveyed = [mask.live for mask, column in masks if needs_survey(mask, shape.row, column)]
+        if not can_survey(shape, lambda load: load.tensor.name in wiring.gradients):
+            self._surveyed = []
+
+    def starts(self) -> list[Schedule]:
+        shape = self._loss.shape
+        # A survey pays when programs share it, or when it reads a vector.
+        outer = {*shape.batch, shape.row}
+        survey = bool(self._surveyed) and all(not (live.reads_data and outer <= live.free) for live in self._surveyed)
+        schedules = [replace(start, survey=survey, scan_by_dot="scan_by_dot" in self.choices()) for start in _STARTS]
+        if self._surveyed:
+            schedules.append(replace(schedules[0], survey=not survey))
+        if not can_ride(shape):
+            schedules = [replace(schedule, two_trips=False) for schedule in schedules]
+        return list(dict.fromkeys(fitted(schedule, shape, self._narrow) for schedule in schedules))
+
+    def choices(self) -> Mapping[str, tuple[Any, ...]]:
+        shape, flag = self._loss.shape, (False, True)
+        choices: dict[str, tuple[Any, ...]] = {
+            **dict.fromkeys(("rows", "columns", "side_rows", "side_columns"), (16, 32, 64, 128)),
+            **dict.fromkeys(("warps", "side_warps"), (4, 8)),
+            **dict.fromkeys(("stages", "side_stages"), (1, 2, 3, 4)),
+            **dict.fromkeys(("max_registers", "side_registers"), (None, 168, 128)),
+            **dict.fromkeys(("heads_first", "apart"), flag),
+        }
+        optional = {
+            "two_trips": can_ride(shape),
+            "survey": bool(self._surveyed),
+            "scan_by_dot": self._narrow and bool(shape.running),
+            "exact_dots": not self._narrow,
+        }
+        return choices | {name: flag for name, applies in optional.items() if applies}
+
+    def write(self, draft: KernelDraft, schedule: Schedule) -> None:
+        collector = Collector(draft, self._wiring)
+        fill_stages(draft, self._form, collector)
+        write_gradients(draft, self._loss, collector, schedule, "backward")
+        pull_stages(draft, self._form, collector)
+        collector.finish()
