@@ -45,6 +45,7 @@ class Entry:
     consulted: dict[str, Any] | None = None  # the LLM's part, as the report gives it
     budget_dollars: float | None = None  # None for no limit
     withdrawn: bool = False  # its kernel failed or lost in a later search, so only its text is still of use
+    sized: dict[str, Any] | None = None  # for a family of regions: a `SizedKernel`, whose first kernel is `kernel`
 
     def __post_init__(self) -> None:
         if (self.kernel is None) == (self.loss is None):

@@ -94,6 +94,7 @@ def _bind_launch(
             argument = Argument(parameter.name, "constexpr", evaluate_size(text, layouts))
         else:
             value = evaluate_size(text, layouts)
-            argument = Argument(parameter.name, "i32" if -(2**31) <= value < 2**31 else "i64", value, value % 16 == 0)
+            width = "i32" if -(2**31) <= value < 2**31 and not parameter.wide else "i64"
+            argument = Argument(parameter.name, width, value, parameter.specialised and value % 16 == 0)
         arguments.append(argument)
     return Call(source, launch.function, grid, tuple(arguments), launch.warps, launch.stages, launch.max_registers)

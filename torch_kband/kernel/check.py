@@ -36,6 +36,8 @@ _REGION_TENSOR = re.compile(r"(in|out)(0|[1-9]\d*)")
 class Parameter:
     name: str
     constant: bool  # annotated tl.constexpr
+    wide: bool = False  # annotated tl.int64
+    specialised: bool = True  # not named in do_not_specialize, so a multiple of 16 gets a binary of its own
 
 
 @lru_cache(maxsize=256)
@@ -50,7 +52,7 @@ def jit_functions(source: str) -> dict[str, tuple[Parameter, ...]]:
         if isinstance(node, ast.FunctionDef) and any(map(_is_jit, node.decorator_list)):
             if node.args.vararg or node.args.kwarg or node.args.kwonlyargs or node.args.posonlyargs:
                 raise KernelError(f"{node.name} must have plain parameters only")
-            functions[node.name] = tuple(Parameter(arg.arg, _is_constexpr(arg.annotation)) for arg in node.args.args)
+            functions[node.name] = tuple(_parameter(arg, _unspecialised(node)) for arg in node.args.args)
     return functions
 
 
@@ -124,5 +126,12 @@ def _is_jit(decorator: ast.expr) -> bool:
     return ast.unparse(decorator.func if isinstance(decorator, ast.Call) else decorator) in ("triton.jit", "jit")
 
 
-def _is_constexpr(annotation: ast.expr | None) -> bool:
-    return annotation is not None and "constexpr" in ast.unparse(annotation)
+def _unspecialised(function: ast.FunctionDef) -> set[object]:
+    words = (word for call in function.decorator_list if isinstance(call, ast.Call) for word in call.keywords)
+    listed = (node for word in words if word.arg == "do_not_specialize" for node in ast.walk(word.value))
+    return {node.value for node in listed if isinstance(node, ast.Constant)}
+
+
+def _parameter(node: ast.arg, unspecialised: Collection[object]) -> Parameter:
+    annotation = ast.unparse(node.annotation) if node.annotation else ""
+    return Parameter(node.arg, "constexpr" in annotation, annotation == "tl.int64", node.arg not in unspecialised)

@@ -134,9 +134,10 @@ class Loaded:
         self.spills: int = binary.n_spills
         self.shared_bytes: int = binary.metadata.shared
         self.threads: int = target.warp_size * binary.metadata.num_warps
+        self._handles = (binary.function, binary.packed_metadata, None)
         # The launcher takes: grid, stream, function, metadata, three profiler hooks, then the arguments. One
         # itemgetter picks them all from [*pointers, stream, *fixed].
-        self._fixed = [*call.grid, binary.function, binary.packed_metadata, None, *(a.value for a in call.arguments)]
+        self._fixed = [*call.grid, *self._handles, *(a.value for a in call.arguments)]
         fixed = tensor_count + 1
         order = [fixed, fixed + 1, fixed + 2, tensor_count, fixed + 3, fixed + 4, fixed + 5, fixed + 5, fixed + 5]
         order += [a.value if a.is_pointer else fixed + 6 + n for n, a in enumerate(call.arguments)]
@@ -146,6 +147,11 @@ class Loaded:
 
     def __call__(self, pointers: Sequence[int], stream: int) -> None:
         self._run(*self._pick([*pointers, stream, *self._fixed]))
+
+    def resized(self, grid: Sequence[int], values: Sequence[int]) -> Callable[[Sequence[int], int], None]:
+        """The same binary with another grid and other values, one for each argument. Those of pointers are unused."""
+        run, pick, fixed = self._run, self._pick, [*grid, *self._handles, *values]
+        return lambda pointers, stream: run(*pick([*pointers, stream, *fixed]))
 
 
 def _run_with_scratch(run: Callable[..., None], *arguments: Any) -> None:

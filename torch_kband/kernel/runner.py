@@ -1,11 +1,12 @@
 """Calling a kernel on tensors: compiled on a GPU, interpreted on a CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 import torch
 
-from torch_kband.kernel.binding import bind
+from torch_kband.kernel.binding import Call, bind
 from torch_kband.kernel.check import region_tensor_names
 from torch_kband.kernel.errors import KernelError
 from torch_kband.kernel.plan import Kernel
@@ -21,22 +22,14 @@ class Runner:
     """A kernel bound to the sizes of one region. Making one compiles and loads it, so a call only launches."""
 
     def __init__(self, kernel: Kernel, region: Region, device: torch.device | str) -> None:
-        device = torch.device(device)
-        if device.type not in ("cpu", "cuda"):
-            raise KernelError(f"kernels run on CUDA devices or in the interpreter, not on {device}")
-        if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device())
+        device = exact_device(device)
         self.kernel, self.region, self.device = kernel, region, device
         self.binding = bind(kernel, region)
         self.loaded: list[Loaded] = []  # one for each of the binding's calls; none on a CPU
         self._index = device.index if device.type == "cuda" else -1
         self._inputs = [(spec.strides, spec.shape, spec.dtype, 16 if spec.aligned else 1) for spec in region.inputs]
         self._outputs = [(spec.shape, spec.strides, spec.dtype) for spec in region.output_specs]
-        # All buffers share one allocation.
-        self._offsets, self._workspace_bytes = [], 0
-        for buffer in self.binding.buffers:
-            self._offsets.append(self._workspace_bytes)
-            self._workspace_bytes += -(-buffer.bytes // _BUFFER_ALIGNMENT) * _BUFFER_ALIGNMENT
+        *self._offsets, self._workspace_bytes = workspace_offsets(buffer.bytes for buffer in self.binding.buffers)
         if device.type == "cuda":
             self._load()
 
@@ -113,17 +106,37 @@ class Runner:
 
     def _interpret(self, pointers: list[int]) -> None:
         from torch_kband.kernel.compiler import memory_sizes
-        from torch_kband.kernel.emulation import Memory
-        from torch_kband.kernel.interpreter import interpret
 
         names = region_tensor_names(self.region) + [buffer.name for buffer in self.binding.buffers]
-        sizes = memory_sizes(self.region, self.binding)
-        memories = [
-            Memory(name, start, start + size, writable=position >= len(self._inputs))
-            for position, (name, start, size) in enumerate(zip(names, pointers, sizes))
-        ]
-        for call in self.binding.calls:
-            interpret(call, memories)
+        sizes = dict(zip(names, memory_sizes(self.region, self.binding)))
+        interpret_calls(self.binding.calls, sizes, len(self._inputs), pointers)
+
+
+def interpret_calls(calls: Sequence[Call], sizes: Mapping[str, int], input_count: int, pointers: Sequence[int]) -> None:
+    """`sizes` are the bytes of the inputs, outputs and buffers, in that order."""
+    from torch_kband.kernel.emulation import Memory
+    from torch_kband.kernel.interpreter import interpret
+
+    memories = [
+        Memory(name, start, start + size, writable=position >= input_count)
+        for position, ((name, size), start) in enumerate(zip(sizes.items(), pointers))
+    ]
+    for call in calls:
+        interpret(call, memories)
+
+
+def workspace_offsets(buffer_bytes: Iterable[int]) -> list[int]:
+    """All buffers share one allocation. Where each starts in it, and then its size."""
+    return list(accumulate((-(-size // _BUFFER_ALIGNMENT) * _BUFFER_ALIGNMENT for size in buffer_bytes), initial=0))
+
+
+def exact_device(device: torch.device | str) -> torch.device:
+    device = torch.device(device)
+    if device.type not in ("cpu", "cuda"):
+        raise KernelError(f"kernels run on CUDA devices or in the interpreter, not on {device}")
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
 
 
 def architecture(device: torch.device) -> str:

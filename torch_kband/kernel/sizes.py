@@ -1,11 +1,12 @@
-"""The size expressions of a launch plan. They are walked as syntax trees and never executed."""
+"""The size expressions of a launch plan. They are walked as syntax trees, and no other text is ever executed."""
 
 import ast
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 from torch_kband.kernel.errors import KernelError
 
@@ -61,6 +62,42 @@ def evaluate_size(text: str, layouts: Mapping[str, Layout]) -> int:
         raise KernelError(f"{text!r} divides by zero") from None
 
 
+Texts = str | Sequence["Texts"]
+
+
+def compile_sizes(texts: Texts) -> Callable[[Mapping[str, Layout]], Any]:
+    """Many expressions as one quick function, which nests their values in tuples as the texts are nested."""
+
+    def tree(part: Texts) -> ast.expr:
+        if not isinstance(part, str):
+            return ast.Tuple([tree(item) for item in part], ast.Load())
+        parse_size(part)  # refuses all but arithmetic on sizes
+        return _ReadingLayouts().visit(ast.parse(part.strip(), mode="eval").body)
+
+    function: Any = ast.parse("lambda layouts: 0", mode="eval")
+    function.body.body = tree(texts)
+    names = {"__builtins__": {}, "cdiv": _cdiv, "next_power_of_2": _next_power_of_2, "min": min, "max": max}
+    return eval(compile(ast.fix_missing_locations(function), "<kband sizes>", "eval"), names)
+
+
+class _ReadingLayouts(ast.NodeTransformer):
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        field = "shape" if node.attr == "shape" else "strides"
+        return ast.parse(f"layouts[{ast.unparse(node.value)!r}].{field}", mode="eval").body
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        return ast.Subscript(node.func, node.args[0], ast.Load()) if isinstance(node.func, ast.Attribute) else node
+
+
+def _cdiv(total: int, part: int) -> int:
+    return -(-total // part)
+
+
+def _next_power_of_2(value: int) -> int:
+    return 1 << max(value - 1, 0).bit_length()
+
+
 def _parse(node: ast.expr, names: set[str]) -> Size:
     def call(function: Callable[..., int], *operands: ast.expr) -> Size:
         sizes = [_parse(operand, names) for operand in operands]
@@ -90,9 +127,9 @@ def _parse(node: ast.expr, names: set[str]) -> Size:
             holds, first, second = (_parse(part, names) for part in (test, body, otherwise))
             return lambda layouts: first(layouts) if holds(layouts) else second(layouts)
         case ast.Call(func=ast.Name(id="next_power_of_2"), args=[operand], keywords=[]):
-            return call(lambda value: 1 << max(value - 1, 0).bit_length(), operand)
+            return call(_next_power_of_2, operand)
         case ast.Call(func=ast.Name(id="cdiv"), args=[left, right], keywords=[]):
-            return call(lambda total, part: -(-total // part), left, right)
+            return call(_cdiv, left, right)
         case ast.Call(func=ast.Name(id="min" | "max" as which), args=[_, _, *_] as operands, keywords=[]):
             return call(min if which == "min" else max, *operands)
         case ast.Subscript(value=ast.Attribute(value=ast.Name(id=name), attr="shape"), slice=dimension):

@@ -30,6 +30,10 @@ class Drafting(ABC):
     def build(self, schedule: Schedule) -> Kernel:
         return self._draft(schedule).kernel()
 
+    def build_alike(self, schedule: Schedule) -> Kernel:
+        """Laid out so that its text at other sizes differs in numbers only."""
+        return self._draft(schedule).kernel(alike=True)
+
     def work(self, schedule: Schedule) -> Work:
         cost = self._draft(schedule).cost
         return Work(self.region.stored_bytes, cost.moved_bytes, cost.product_flops, cost.pointwise_flops)

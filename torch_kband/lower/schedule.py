@@ -62,6 +62,8 @@ class Space(Protocol):
 class RegionSpace(Space, Protocol):
     region: Region
 
+    def build_alike(self, schedule: Schedule) -> Kernel: ...
+
     @property
     def length(self) -> int:
         """Of the axis that kernels walk along."""

@@ -58,8 +58,8 @@ class KernelDraft:
         taken = {function.name for function in self.functions} | {buffer.name for buffer in self.buffers}
         return next(name for number in range(len(taken) + 1) if (name := f"{stem}{number or ''}") not in taken)
 
-    def kernel(self) -> Kernel:
-        return Kernel(triton_source(self.functions), tuple(self.launches), tuple(self.buffers))
+    def kernel(self, alike: bool = False) -> Kernel:
+        return Kernel(triton_source(self.functions, alike), tuple(self.launches), tuple(self.buffers))
 
 
 class Writer:

@@ -90,7 +90,8 @@ class Family:
         count = len(self.free)
         rising = [_NAMING_SIZES[number % MOST_FREE] for number in range(count)]
         falling = [3 * value + 2 for value in reversed(rising)]
-        regions = [self.at(self.near(sizes)) for sizes in (rising, falling)]
+        huge = [[*rising[:n], 1000 * rising[n] + 1, *rising[n + 1 :]] for n in range(count)]  # past any `min(size, c)`
+        regions = [self.at(self.near(sizes)) for sizes in (rising, falling, *huge)]
         regions = regions if any(regions) else [self.at(self.traced)]
         places = [(size.input, size.dim, size.least, size.most) for size in self.free]
         return hashlib.sha256(repr(("family", places, [x and x.key for x in regions])).encode()).hexdigest()

@@ -2,6 +2,7 @@
 
 import keyword
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import chain, count
@@ -10,6 +11,7 @@ from torch_kband.tile.program import Block, Combiner, Exit, Function, Loop, Stat
 
 _LONGEST_INLINED = 60
 _ATOM = 9
+NUMBER = re.compile(r"(?<![\w.])\d+(?:\.\d+)?(?:e[+-]\d+)?")
 
 # Spelling and Python's precedence.
 _INFIX = {"lt": ("<", 1), "le": ("<=", 1), "ge": (">=", 1), "eq": ("==", 1), "or": ("|", 2), "xor": ("^", 3)}
@@ -21,11 +23,12 @@ _ALWAYS_INLINED = {"constant", "parameter", "expand", "transpose", "relabel", "s
 _RESERVED = {"tl", "triton", "libdevice", "range", "float", *keyword.kwlist}
 
 
-def triton_source(functions: Sequence[Function]) -> str:
+def triton_source(functions: Sequence[Function], alike: bool = False) -> str:
+    """With `alike`, programs that differ only in their numbers give texts that differ only in those."""
     values = (x for function in functions for x in statements(function.body) if isinstance(x, Value))
     combiners: dict[str, Combiner] = {repr(x.detail[0]): x.detail[0] for x in values if x.op == "associative_scan"}
-    bodies = [_Printer(combiner.function, combiner.results).source() for combiner in combiners.values()]
-    bodies += [_Printer(function).source() for function in functions]
+    bodies = [_Printer(combiner.function, alike, combiner.results).source() for combiner in combiners.values()]
+    bodies += [_Printer(function, alike).source() for function in functions]
     imports = "import triton\nimport triton.language as tl"
     if any("libdevice." in body for body in bodies):
         imports += "\nfrom triton.language.extra import libdevice"
@@ -49,8 +52,8 @@ def _uses(statement: Statement) -> list[Value]:
 
 
 class _Printer:
-    def __init__(self, function: Function, results: Sequence[Value] = ()) -> None:
-        self.function, self.results = function, list(results)
+    def __init__(self, function: Function, alike: bool, results: Sequence[Value] = ()) -> None:
+        self.function, self.alike, self.results = function, alike, list(results)
         self.lines: list[str] = []
         self.spelling: dict[Value, tuple[str, int]] = {}
         self.use_count = Counter(value for statement in statements(function.body) for value in _uses(statement))
@@ -87,7 +90,8 @@ class _Printer:
             else:
                 text, _ = self.spelling[statement] = self._spell(statement)
                 once = self.use_count[statement] == 1 and statement in nearby and not statement.hint
-                if statement.op not in _ALWAYS_INLINED and not (once and len(text) <= _LONGEST_INLINED):
+                width = len(NUMBER.sub("000", text) if self.alike else text)
+                if statement.op not in _ALWAYS_INLINED and not (once and width <= _LONGEST_INLINED):
                     self.lines.append(f"{indent}{self._name(statement, taken)} = {text}")
 
     @staticmethod
