@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from torch_kband.formula.errors import Unsupported
 from torch_kband.tile.builder import Builder
@@ -30,9 +31,15 @@ class Edge:
     pointwise: bool = True
 
 
+def rounded_product(tiles: Builder, cotangent: Value, operand: Value, axis: Axis, dot: Value) -> Value:
+    """As the forward product rounds, except that float16 lacks the range for cotangents."""
+    dtype, precision = ("float32", "tf32") if operand.dtype == "float16" else (operand.dtype, dot.detail)
+    return tiles.dot(tiles.cast(cotangent, dtype), tiles.cast(operand, dtype), axis, precision)
+
+
 class Adjoint:
     def __init__(self, tiles: Builder, product: Product | None = None) -> None:
-        self.tiles, self._product = tiles, product or self._rounded_product
+        self.tiles, self._product = tiles, product or partial(rounded_product, tiles)
         self._defined: dict[Value, Sequence[Edge]] = {}
 
     def define(self, value: Value, *edges: Edge) -> None:
@@ -165,11 +172,6 @@ class Adjoint:
                 to_right = Edge(right, lambda g: self._product(g, left, first, value), pointwise=False)
                 return to_right, to_left, *map(Edge, onto)
         return None
-
-    def _rounded_product(self, cotangent: Value, operand: Value, axis: Axis, dot: Value) -> Value:
-        """As the forward product rounds, except that float16 lacks the range for cotangents."""
-        dtype, precision = ("float32", "tf32") if operand.dtype == "float16" else (operand.dtype, dot.detail)
-        return self.tiles.dot(self.tiles.cast(cotangent, dtype), self.tiles.cast(operand, dtype), axis, precision)
 
     @staticmethod
     def _refused(value: Value, args: list[Value]) -> Sequence[Edge]:
