@@ -58,9 +58,23 @@ def partials(node: Op, cotangent: Expr) -> list[tuple[Expr, Expr, Expr]]:
     if node.name in ("where", "join"):
         condition, then, otherwise = node.args
         found = [(then, condition, cotangent), (otherwise, build.negate(condition), cotangent)]
+    elif soft := _soft_slope(node):
+        found = [(soft[0], TRUE, mul(cotangent, soft[1]))]
     else:
         found = [(arg, TRUE, part) for arg, part in zip(node.args, _RULES[node.name](cotangent, node, *node.args))]
     return [(arg, live, part) for arg, live, part in found if not isinstance(arg, Const) and part is not ZERO]
+
+
+def _soft_slope(node: Op) -> tuple[Expr, Expr] | None:
+    """x and the slope of softplus(x) or logsigmoid(x), whose parts would cost two kinks and a division."""
+    match node.args:
+        case Op("maximum" | "minimum" as side, (x, build.ZERO)), Op("log1p", (Op("exp", (exponent,)) as tail,)):
+            size = apply("abs", x)
+            if exponent is scale(-1, size) and node.name == ("add" if side == "maximum" else "sub"):
+                steep = apply("sigmoid", size)
+                left, right = (mul(tail, steep), steep) if side == "maximum" else (steep, mul(tail, steep))
+                return x, where(apply("lt", x, ZERO), left, right)
+    return None
 
 
 def activity(is_source: Callable[[Expr], bool]) -> Callable[[Expr], bool]:

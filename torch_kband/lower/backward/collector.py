@@ -13,7 +13,7 @@ import torch
 from torch_kband.formula import build, integers, rewrite
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.nodes import Expr, Index, Load, Named, Output, Tensor
-from torch_kband.lower.backward.transposition import preimage
+from torch_kband.lower.backward.transposition import preimage, reads_each_once
 from torch_kband.lower.backward.wiring import Wiring
 from torch_kband.lower.frame import Frame, Place, State, block_of
 from torch_kband.lower.pairwise import buffered
@@ -93,7 +93,7 @@ class Collector:
         blocks = {x: Index(f"{x.name}_by{size}", cdiv(x.extent, size)) for x, size in sizes.items() if x.extent > size}
         found = preimage(load, element.indices)
         is_taken = any(share.term is element for share in self._shares[load.tensor.name].values())
-        if not (blocks or found.summed or is_taken) and found.condition is build.TRUE:
+        if not (blocks or found.summed or is_taken) and (found.condition is build.TRUE or reads_each_once(load)):
             return _Share(Load(element.tensor, load.indices, element.precision), {}, element, ())
         reads = prod(index.extent for index in (*element.free, *found.summed))
         if found.summed and reads > MAX_WASTE * max(prod(x.extent for x in load.free), prod(load.tensor.spec.shape)):

@@ -41,6 +41,21 @@ def preimage(load: Load, element: Sequence[Expr]) -> Preimage:
     return Preimage(values, build.all_of(conditions), tuple(open_indices))
 
 
+def reads_each_once(load: Load) -> bool:
+    """Whether each position counts through its dimension with indices of its own, as the digits of a number do."""
+    digits: list[Expr] = []
+    for position, size in zip(load.indices, load.tensor.spec.shape):
+        (parts, offset), reach = integers.linear_parts(position), 1
+        for part, step in sorted(parts.items(), key=lambda pair: pair[1]):
+            if not isinstance(part, Index) or step != reach or part in digits:
+                return False
+            digits.append(part)
+            reach *= part.extent
+        if offset or reach != size:
+            return False
+    return True
+
+
 def _divided(positions: list[Expr], indices: list[Index]) -> tuple[Index, int] | None:
     for node in (node for position in positions for node in position.walk()):
         match node:
