@@ -17,6 +17,7 @@ from torch_kband.lower.backward.streamed.flow import Term, flow_of
 from torch_kband.lower.backward.streamed.loss import Seed, overlap
 from torch_kband.lower.backward.streamed.task import Task, blocks_apart, finish, store
 from torch_kband.lower.backward.tape import Taping
+from torch_kband.lower.columns import Stretch
 from torch_kband.lower.frame import Frame, State
 from torch_kband.lower.pairwise import Pairwise, Sweep
 from torch_kband.lower.schedule import Schedule
@@ -162,6 +163,9 @@ class _Trip(Pass):
     ) -> None:
         super().__init__(frame, shape, sweeps, schedule)
         self.riders = [(sweep, rider) for sweep in sweeps for rider in riders if rider.sweep is sweep.result]
+
+    def run(self, stretches: Sequence[Stretch], guards: Sequence[Expr]) -> Frame:
+        return super().run(stretches if self.running else sums.edges_first(stretches), guards)
 
     def _start(self) -> State:
         return super()._start() | {x.result.name: sums.empty_sum(self.frame, x.term, self.row) for _, x in self.riders}

@@ -48,6 +48,8 @@ class Side:
     def sweep(self, frame: Frame, numbers: Mapping[Index, Value], state: State, tile: Tile) -> State:
         tiles, blocks, by_rows = frame.tiles, self.blocks, self.blocks.held is self.flow.row
         stretches, axis = blocks.stretches(frame, numbers), Axis(COLUMN, "c", blocks.size)
+        if not (by_rows and self.flow.running):
+            stretches = list(sums.edges_first(stretches))
         if guards := blocks.mask.guards:  # where a row has faint entries only, nothing may be skipped
             starved = named((any_starved if by_rows else _any_row_starved)(frame, self.flow.row, guards), "starved")
             stretches = [replace(stretch, stop=tiles("where", starved, 0, stretch.stop)) for stretch in stretches]

@@ -1,11 +1,12 @@
 """The sums of a flow's terms, tile by tile, and their way into the tape."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from torch_kband.formula import rewrite
 from torch_kband.formula.nodes import Expr, Index, Reduce
 from torch_kband.lower.backward.streamed.flow import Term
 from torch_kband.lower.backward.tape import Taping
+from torch_kband.lower.columns import Stretch
 from torch_kband.lower.frame import Frame, Place, State, dot_sides
 from torch_kband.lower.streamed import Simplify
 from torch_kband.tile.builder import named
@@ -14,6 +15,11 @@ from torch_kband.tile.program import Value
 
 def taping(frame: Frame) -> Taping:
     return Taping(frame.writer, frame.places)
+
+
+def edges_first(stretches: Sequence[Stretch]) -> Sequence[Stretch]:
+    """If the unmasked loop comes first, ptxas makes each step of every product wait for the one before."""
+    return stretches[::-1] if stretches[0].whole else stretches
 
 
 def with_looped_sums(frame: Frame, exprs: Iterable[Expr], first: Index, second: Index) -> Frame:
