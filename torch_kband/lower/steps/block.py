@@ -5,13 +5,13 @@ which Triton copies ahead into shared memory, and every step picks its row out o
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch_kband.formula import integers
 from torch_kband.formula.nodes import Const, Expr, Index, Load, Named, Output
 from torch_kband.lower.frame import Place, block_of, fixed_width
-from torch_kband.lower.steps.independence import Walk, padded_size
+from torch_kband.lower.steps.independence import padded_size
 from torch_kband.lower.steps.state_frame import TIME, StateFrame
 from torch_kband.tile.program import Axis, Value
 
@@ -25,9 +25,9 @@ class Neighbours:
     position: int
 
 
-def neighbours(walk: Walk) -> dict[Load, Neighbours]:
+def neighbours(accesses: Iterable[Load]) -> dict[Load, Neighbours]:
     groups: dict[tuple[Load, int], dict[int, Load]] = defaultdict(dict)
-    for load in walk.step_loads:
+    for load in accesses:
         for dim, (position, stride) in enumerate(zip(load.indices, load.tensor.spec.strides)):
             if isinstance(position, Const) and stride == 1 and load.tensor.spec.shape[dim] > 1:
                 groups[_with_position(load, dim, Const(0)), dim][position.value] = load
@@ -42,6 +42,10 @@ def neighbours(walk: Walk) -> dict[Load, Neighbours]:
 
 def _with_position(load: Load, dim: int, position: Expr) -> Load:
     return Load(load.tensor, (*load.indices[:dim], position, *load.indices[dim + 1 :]), load.precision)
+
+
+def is_contiguous(access: Load, index: Index) -> bool:
+    return [n for position, n in zip(access.indices, access.tensor.spec.strides) if index in position.free] == [1]
 
 
 class Block:
@@ -87,10 +91,9 @@ class Block:
     def stores_whole(self, output: Output) -> bool:
         """Where time is the output's contiguous axis, the rows of single steps would be scattered."""
         target, time = output.target, self.frame.form.time
-        strides = [
-            stride for position, stride in zip(target.indices, target.tensor.spec.strides) if time in position.free
-        ]
-        return strides == [1] and output.value.kind == "float" and bool(self.frame.axes(target.free - {time}))
+        return (
+            is_contiguous(target, time) and output.value.kind == "float" and bool(self.frame.axes(target.free - {time}))
+        )
 
     def store(self, target: Load, rows: Sequence[Value]) -> None:
         frame, name = self.frame, Named("rows", ())

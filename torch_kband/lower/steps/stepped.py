@@ -153,7 +153,7 @@ def _write_walk(draft: KernelDraft, walk: Walk, schedule: Schedule) -> None:
     form, steps = walk.form, schedule.rows if walk.form.carries or walk.form.outputs else 1
     lanes = min(schedule.values, power_below(MAX_STATE // max(map(walk.width, walk.targets))))
     frame = StateFrame(draft, walk, lane_sizes(walk, lanes), schedule.columns)
-    tiles, length, beside = frame.tiles, frame.writer.length(form.time), neighbours(walk)
+    tiles, length, beside = frame.tiles, frame.writer.length(form.time), neighbours(walk.step_loads)
 
     def tensors(state: State) -> dict[Tensor, Value]:
         return {carry.before.tensor: state[carry.before.tensor.name] for carry in form.carries}

@@ -3,6 +3,7 @@
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.nodes import Expr, Index
 from torch_kband.lower.backward.steps.frame import StepFrame, key
+from torch_kband.lower.backward.steps.handover import Handover
 from torch_kband.lower.backward.steps.kept import Kept
 from torch_kband.lower.backward.steps.outward import Outward
 from torch_kband.lower.backward.steps.route import LARGEST_TILE, Route
@@ -75,7 +76,7 @@ class _Homeward(Walker):
         def skip(passed: Value, later: State) -> State:
             return transfer.applied(self.plain, tiles("sub", count - 1, passed), later)
 
-        return tiles.loop("later", (0, tiles("sub", count - 1, self.segment), 1), carried, skip, count / 2, True)
+        return self.across(tiles("sub", count - 1, self.segment), carried, skip)
 
     def _along(self, span: Span, carried: State) -> State:
         tiles, route, chunk, starts = self.tiles, self.route, self.route.chunk, self.outward.starts
@@ -111,15 +112,16 @@ class _Homeward(Walker):
         return self.loop(span, carried, one_chunk, backwards=True, steps=chunk)
 
     def _block(self, start: Value, state: State, carried: State) -> State:
-        steps = []
+        steps, handover = [], Handover(self.apart, self.tag)
         for frame in self.steps(start):
             steps.append(frame.entering(state, taped=True))
             state = steps[-1].advance()
         for step in reversed(steps):
             self._seed(step, carried)
-            found = step.record.flush(self.apart, self.tag, step.leaves | self.totals)
+            found = handover.take(step, step.leaves | self.totals)
             totals = {name: self.tiles("add", carried[name], found[leaf]) for leaf, name in self.totals.items()}
             carried = self._cotangents(step, found) | totals
+        handover.close(steps[0])
         return carried
 
     def _at_the_start(self, carried: State) -> None:
@@ -134,4 +136,4 @@ class _Homeward(Walker):
             frame, expr = self.steady[leaf]
             last.record.seed(frame.taped(last.tape)(expr), carried[name], *frame.inside(expr))
         segments = {self.route.segment: (self.segment, 1)} if self.by_segments else {}
-        last.record.flush(self.apart | segments, (self.tag, "once"))
+        Handover(self.apart | segments, (self.tag, "once")).take(last)

@@ -1,21 +1,19 @@
 """Tiles that are shaped like carries, kept in memory."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 
-from torch_kband.formula.nodes import Const, Index, Load, Named, Output, Tensor
+from torch_kband.formula.nodes import Const, Index, Load, Tensor
 from torch_kband.formula.recurrence import Carry
 from torch_kband.lower.backward.steps.frame import StepFrame, key
 from torch_kband.lower.backward.steps.route import Route
 from torch_kband.lower.frame import Place, State
 from torch_kband.lower.writer import cdiv
-from torch_kband.region.graph import TensorSpec
-from torch_kband.tile.builder import Operand
+from torch_kband.region.graph import TensorSpec, dtype_name
+from torch_kband.tile.builder import Operand, named
 from torch_kband.tile.program import Value
-
-_KEPT = Named("kept", ())
 
 
 class Kept:
@@ -34,26 +32,31 @@ class Kept:
             lacking = (block for x, block in self._blocks.items() if x not in carry.before.free)
             own = (x for x in (*reversed(route.lanes), *walk.mixed) if x in carry.before.free)
             groups[(slots, *lacking, *own), _held_in(carry)].append(entry)
-        self._places: dict[str, Load] = {}
+        self._buffers: dict[Load, list[str]] = {}  # the place of the first entry, and all of them
         for (indices, dtype), entries in groups.items():
             spec = TensorSpec.contiguous((len(entries), *(index.extent for index in indices)), dtype)
             buffer = Tensor(draft.unused_name(name), spec, True)
             draft.add_buffer(buffer, [str(len(entries)), *map(draft.size_text, indices)])
-            self._places |= {entry: Load(buffer, (Const(n), *indices), dtype) for n, entry in enumerate(entries)}
+            self._buffers[Load(buffer, (Const(0), *indices), dtype)] = entries
 
     def store(self, frame: StepFrame, slot: Operand, state: State, only_if: Value | None = None) -> None:
-        frame = self._at(frame, slot)
-        for entry, place in self._places.items():
-            frame.knowing({_KEPT: state[entry]}).store(Output(place, _KEPT), only_if)
+        for entry, _, pointer, mask in self._addresses(frame, slot):
+            frame.tiles.store(pointer, state[entry], frame.tiles.all_of(mask, only_if))
 
     def load(self, frame: StepFrame, slot: Operand) -> State:
-        frame = self._at(frame, slot)
-        return {entry: frame(place) for entry, place in self._places.items()}
+        found = self._addresses(frame, slot)
+        return {entry: named(frame.tiles.load(pointer, dtype, mask), entry) for entry, dtype, pointer, mask in found}
 
-    def _at(self, frame: StepFrame, slot: Operand) -> StepFrame:
+    def _addresses(self, frame: StepFrame, slot: Operand) -> Iterator[tuple[str, str, Value, Value | None]]:
+        tiles = frame.tiles
         for index, block in self._blocks.items():
             frame = frame.at(block, Place(frame.numbers[index]))
-        return frame.at(self._slots, Place(frame.tiles.value(slot)))
+        for first, entries in self._buffers.items():
+            pointer, mask = frame.at(self._slots, Place(tiles.value(slot))).address(first)
+            dtype = "int1" if first.kind == "bool" else dtype_name(first.precision)
+            stride = tiles.cast(frame.writer.stride(first.tensor, 0), "int64")
+            for number, entry in enumerate(entries):
+                yield entry, dtype, tiles("add", pointer, tiles("mul", stride, number) if number else 0), mask
 
 
 def _held_in(carry: Carry) -> torch.dtype:

@@ -34,10 +34,11 @@ class Outward:
             self._in_turn(self.transfer)
 
     def _walker(self, by_segments: bool) -> Walker:
+        """A long block hides the wait of a lone warp. Among many it only costs registers and compile time."""
         schedule = self.route.schedule
-        return Walker(
-            self.route, schedule.side_rows, schedule.stages if by_segments else schedule.side_stages, by_segments
-        )
+        if by_segments:
+            return Walker(self.route, min(schedule.side_rows, 2 * schedule.rows, 16), schedule.stages, by_segments)
+        return Walker(self.route, schedule.side_rows, schedule.side_stages, by_segments)
 
     def _in_turn(self, transfer: Transfer | None) -> None:
         walker, count = self._walker(False), self.route.segment.extent
@@ -128,8 +129,7 @@ class Outward:
 
         initial = walker.initial()
         state = {key(carry): initial[key(carry)] for part in self._composed for carry in part.carries}
-        trips = self.route.segment.extent / 2
-        return walker.tiles.loop("earlier", (0, walker.segment, 1), state, skip, trips, prefetch=True)
+        return walker.across(walker.segment, state, skip)
 
 
 def _names(part: Composable) -> list[str]:

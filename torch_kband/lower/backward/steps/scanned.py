@@ -1,6 +1,6 @@
 """The scanned backward lowering, for steps that treat each entry of the state apart: programs share the time axis.
 
-A state's cotangent follows an affine recurrence even if the state does not, so the way back always splits into segments.
+A state's cotangent follows an affine recurrence even if the state does not, so the way back can always be split.
 """
 
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from typing import Any
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.recurrence import Recurrence
 from torch_kband.lower.backward.steps.route import active_carries, widest
-from torch_kband.lower.backward.steps.stepped import SteppedBackward
+from torch_kband.lower.backward.steps.stepped import SteppedBackward, chunk_length
 from torch_kband.lower.backward.steps.transfer import couplings
 from torch_kband.lower.backward.wiring import Wiring
 from torch_kband.lower.precision import Arithmetic
@@ -61,11 +61,11 @@ class ScannedBackward(SteppedBackward):
     def _guesses(self, walk: Walk, unroll: bool) -> list[Schedule]:
         base = super()._guesses(walk, unroll)[0]
         warps = cdiv(walk.channels, base.values) * base.warps
-        segments = max(power_below(min(_WARPS // warps, self.time.extent // _SHORTEST, _MOST_SEGMENTS)), 2)
-        base = replace(base, segments=segments, stages=3, max_registers=None)
-        # A long block hides the wait of a lone warp. Among many it only costs registers and compile time.
-        short = min(base.side_rows, max(base.rows, 8))
-        composed = [replace(base, hoist=True, side_rows=short)] if self._composes else []
+        wanted = _WARPS if base.columns == base.rows else _WARPS // 2  # each segment then has scratch of its own
+        segments = max(power_below(min(wanted // warps, self.time.extent // _SHORTEST, _MOST_SEGMENTS)), 2)
+        columns = min(base.columns, chunk_length(self.time.extent // segments, base.rows))
+        base = replace(base, segments=segments, columns=columns, stages=3, max_registers=None)
+        composed = [replace(base, hoist=True)] if self._composes else []
         serial = [base, replace(base, sink=True)]
         if len(couplings(walk.form, active_carries(walk.form, self.wiring))) > _CHEAP_SLOPES:
             serial.reverse()

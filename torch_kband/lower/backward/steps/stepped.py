@@ -26,6 +26,11 @@ _STEADY_OF_A_THREAD = 48
 _POWERS = tuple(2**n for n in range(11))
 
 
+def chunk_length(steps: int, rows: int) -> int:
+    """With about as many chunks as a chunk has blocks."""
+    return max(power_below(isqrt(steps * rows)), 32)
+
+
 class SteppedBackward:
     """Raises `Unsupported` if the state does not fit on chip.
 
@@ -104,15 +109,11 @@ class SteppedBackward:
         guesses = self._tiles(walk) if walk.mixed else self._threads(walk)
         return list(dict.fromkeys(replace(guess, unroll=unroll) for guess in guesses))
 
-    def _chunk(self, rows: int) -> int:
-        """With about as many chunks as a chunk has blocks."""
-        return max(power_below(isqrt(self.time.extent * rows)), 16)
-
     def _threads(self, walk: Walk) -> list[Schedule]:
         """A thread for each channel."""
         steps, entries = block_steps(walk), max(walk.state_entries, 1)
         rows = power_below(min(steps // 2, _HELD // entries, 16))
-        columns = rows if 2 * entries <= rows else self._chunk(rows)
+        columns = rows if 2 * entries <= rows else chunk_length(self.time.extent, rows)
         pair = Schedule(self.name, rows, columns, 2 * _WARP, warps=2, stages=4, max_registers=_ALL_REGISTERS)
         pair = replace(pair, side_rows=steps, side_stages=4, side_registers=_ALL_REGISTERS)
         single = replace(pair, values=_WARP, warps=1, stages=6, side_stages=6)
@@ -132,7 +133,7 @@ class SteppedBackward:
 
     def _tile(self, walk: Walk, lanes: int) -> Schedule:
         warps = min(padded_size(max(lanes * widest(walk) // 512, 1)), 8)
-        return Schedule(self.name, 1, self._chunk(1), lanes, warps=warps, side_rows=1, side_stages=3)
+        return Schedule(self.name, 1, chunk_length(self.time.extent, 1), lanes, warps=warps, side_rows=1, side_stages=3)
 
     def _sharing(self, walk: Walk, room: int) -> int | None:
         """As many channels as fit, if they share a sequence: each further program leaves a share of its gradient."""

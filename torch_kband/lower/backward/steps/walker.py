@@ -22,7 +22,7 @@ class Walker:
         self.frame = frame = StepFrame(route, route.lanes | ({route.segment: 1} if self.by_segments else {}))
         self.tiles, self.length = frame.tiles, frame.writer.length(self.form.time)
         self.segment = frame.numbers.get(route.segment, self.tiles.value(0))
-        self.beside = neighbours(route.walk)
+        self.beside = neighbours(route.walk.step_loads)
         if route.skip:
             self.tiles.exit_if(route.skip(frame.writer))
 
@@ -54,6 +54,10 @@ class Walker:
         trips = cdiv(within or cdiv(self.form.time.extent, self.route.segment.extent), size)
         return tiles.loop("t0", (first, stop, size), state, turn, trips, self.stages > 1 and not steps, self.stages)
 
+    def across(self, count: Value, state: State, body: Body) -> State:
+        """Over so many other segments. Loads that are copied ahead make much code, so few are."""
+        return self.tiles.loop("other", (0, count, 1), state, body, self.route.segment.extent / 2, len(state) <= 4)
+
     def steps(self, start: Value) -> Iterator[StepFrame]:
         """A frame for each step of a block. Those past the end are masked."""
         tiles, frame, time = self.tiles, self.frame, self.form.time
@@ -64,7 +68,9 @@ class Walker:
         is_even = tiles("eq", tiles("mod", self.length, self.rows), 0)
         for number in range(self.rows):
             valid = tiles("or", tiles("lt", tiles("add", start, number), self.length), is_even) if number else None
-            yield frame.at(time, Place(start, None, valid, number)).knowing(block.rows(number))
+            step = frame.at(time, Place(start, None, valid, number)).knowing(block.rows(number))
+            step.block = block
+            yield step
 
     def finish(self, name: str, comment: str, registers: int | None) -> None:
         name = self.route.draft.unused_name(name)
