@@ -120,7 +120,7 @@ SCORES = {
     masked_in_place: REPLACED,
     input_changed_afterwards: REPLACED,
     output_changed_afterwards: REPLACED,
-    input_detached_afterwards: "detach_ is called",
+    input_detached_afterwards: "detach_ changes",
     keys_get_none: REPLACED,
     reversed_scores: "higher-order",
     hooked_scores: "higher-order",
@@ -239,7 +239,7 @@ def gate_changed_afterwards(mix, x, gate):
     return mix(x, gate * 0.5)[0], gate.mul_(2)
 
 
-@pytest.mark.parametrize("mix", [op(smooth), smooth], ids=["marked", "unrolled"])
+@pytest.mark.parametrize("mix", [op(smooth), pytest.param(smooth, marks=pytest.mark.slow)], ids=["marked", "unrolled"])
 @pytest.mark.parametrize(
     "around", [gate_without_gradients, only_the_follower_trains, frozen_loop, state_detached, gate_changed_afterwards]
 )

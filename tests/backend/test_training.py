@@ -21,7 +21,7 @@ slow = pytest.mark.slow
 MIXERS = {"scores": (attend, attention_inputs), "marked": (op(smooth), loop_inputs)}
 
 
-@pytest.fixture(params=["eager", "aot"])
+@pytest.fixture(params=["eager", pytest.param("aot", marks=slow)])
 def rest(request, in_eager, monkeypatch):
     """The rest of the graph runs eagerly, or is split into two passes as Inductor's is. Collects those passes."""
     in_eager.passes = []
@@ -30,9 +30,10 @@ def rest(request, in_eager, monkeypatch):
         in_eager.passes.append(module)
         return make_boxed_func(module.forward)
 
+    if request.param != "eager":
+        monkeypatch.delenv("KBAND_FALLBACK")
     if request.param == "aot":
         backend = aot_autograd(fw_compiler=keep, partition_fn=min_cut_rematerialization_partition)
-        monkeypatch.setenv("KBAND_FALLBACK", "inductor")
         monkeypatch.setattr(entry, "compile_rest", lambda module, arguments, _: backend(module, arguments))
     return in_eager
 
@@ -83,6 +84,8 @@ def test_an_input_that_only_an_unused_result_reads_gets_none(in_eager):
 def test_only_inputs_are_saved(mixer, rest):
     (function, inputs), saved = mixer, []
     variant = rest.compile(function)
+    with torch.no_grad():
+        inputs[0].mul_(0.5)  # as an optimiser does, which is no reason for a copy
     variant(*inputs)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         variant(*inputs)
@@ -181,11 +184,12 @@ def test_checkpointing(is_inside, reentrant, mixer, rest):
     assert {region.status for region in rest.regions} == {REPLACED} and rest.regions[-1].backward.status == REPLACED
 
 
+@pytest.mark.parametrize("rest", ["eager", pytest.param("inductor", marks=slow)], indirect=True)
 def test_inputs_that_change_after_the_call(rest):
-    marked = op(smooth)
+    marked = op(lambda x, gate, carried: smooth(x, gate * carried[:, None]))
 
     def function(x, gate, carried):
-        rows, state = marked(x, gate * carried[:, None])
+        rows, state = marked(x, gate, carried)
         carried.copy_(state.detach())
         return rows
 
@@ -196,6 +200,21 @@ def test_inputs_that_change_after_the_call(rest):
         return lambda *inputs: variant(*inputs, torch.full((2, 4), 0.5))
 
     assert_trains_like(fresh(rest.compile(function)), fresh(plain), loop_inputs())
+    rest.assert_outcomes(REPLACED)
+
+
+@pytest.mark.parametrize("rest", ["eager", pytest.param("inductor", marks=slow)], indirect=True)
+def test_keys_that_are_overwritten_after_the_call(rest):
+    def function(q, v, cache):
+        out = attend(q, cache.clone(), v)
+        cache.copy_(out.detach())
+        return out
+
+    def fresh(variant):
+        return lambda q, v: variant(q, v, k.detach().clone())
+
+    q, k, v = attention_inputs()
+    assert_trains_like(fresh(rest.compile(function)), fresh(function), [q, v])
     rest.assert_outcomes(REPLACED)
 
 
@@ -252,6 +271,7 @@ TRANSFORMS = {
 }
 
 
+@slow
 @pytest.mark.parametrize("is_inside", [True, False])
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transforms_are_right(name, is_inside, mixer, in_eager):

@@ -41,6 +41,8 @@ class GradModes:
                 blocks = blocks[:-1]
             elif _MEDDLES.search(name):
                 self._meddlers.update((dynamo.memory_of(x), node) for x in node.all_input_nodes if dynamo.is_tensor(x))
+            elif node.kwargs.get("requires_grad") and dynamo.is_tensor(node):
+                self._meddlers[dynamo.memory_of(node)] = node
             elif dynamo.is_higher_order(node):
                 for body in dynamo.bodies_of(node):
                     self._read(body, is_on, blocks)
@@ -53,7 +55,7 @@ class GradModes:
         # Dynamo's example of such a tensor only tells how it ends up.
         for node in filter(dynamo.is_tensor, (*inputs, *members) if self._meddlers else ()):
             if meddler := self._meddlers.get(dynamo.memory_of(node)):
-                raise refusal(f"{dynamo.name_of(meddler)} is called on one of its tensors", meddler)
+                raise refusal(f"{dynamo.name_of(meddler)} changes what autograd does with one of its tensors", meddler)
         active = [number for number, node in enumerate(inputs) if dynamo.example(node).requires_grad]
         if active:
             self.check_open(members)
@@ -70,7 +72,7 @@ def refusal(problem: str, node: Node) -> Kept:
 
 
 def is_ever_written(node: Node) -> bool:
-    """If so, the backward pass needs a copy of it. Inductor drops the copies that turn out to be needless."""
+    """By this graph, before or after it is read. A tensor from inference mode does not tell."""
     example = dynamo.example(node)
     return example.is_inference() or dynamo.version_of(example) > 0
 

@@ -11,10 +11,11 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from torch_kband.backend import dynamo
-from torch_kband.backend.grad_modes import UNEXPLAINED, is_ever_written, refusal
+from torch_kband.backend.grad_modes import UNEXPLAINED, refusal
 from torch_kband.backend.loops.carve import Core
 from torch_kband.backend.loops.parts import Flow
 from torch_kband.backend.loops.span import Span, same_tensor
+from torch_kband.backend.snapshots import snapshot_for
 from torch_kband.region.graph import Ref, Step, TensorSpec
 from torch_kband.region.run import call_arguments, step_operator, unrolled
 
@@ -84,8 +85,8 @@ class Emitter:
 
     def _input(self, node: Node) -> Node:
         example = dynamo.example(node)
-        if self.trains and is_ever_written(node):
-            node = self._call(aten.clone.default, node)
+        if self.trains and (copy := snapshot_for(node)):
+            node = self._call(copy, node)
         if example.requires_grad and not self.trains:  # gradients may be on again where the span ends
             node = self._call(aten.detach.default, node)
         if example.device != self.device:

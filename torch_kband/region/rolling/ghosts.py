@@ -51,6 +51,11 @@ class Ghost(torch.Tensor):
     def data(self, other: torch.Tensor) -> None:
         raise Untraceable("it assigns to a tensor's .data")
 
+    def detach_(self) -> "Ghost":
+        """Autograd does this by itself, with no call to intercept."""
+        self.place = self.detach().place  # type: ignore[attr-defined]
+        return self
+
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.clone()
 

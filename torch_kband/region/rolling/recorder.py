@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -67,7 +67,7 @@ class Recorder:
             torch.ops.prim.device.default: lambda x: _place(x).layout.device,
         }
         if gradients:
-            self._direct |= {aten.detach.default: _detached, aten.detach_.default: _refuse_detach}
+            self._direct[aten.detach.default] = _detached
 
     def record(self, fn: Callable[..., Any], specs: Sequence[TensorSpec], devices: Sequence[torch.device]) -> None:
         for spec, device in zip(specs, devices):
@@ -84,6 +84,8 @@ class Recorder:
             raise self._fault or Untraceable(f"{type(error).__name__}: {error}") from error
         if self._fault:  # the function caught it, and went a way that eager would not
             raise self._fault
+        if self._gradients and any(x.requires_grad for x in tensor_leaves(result)):
+            raise Untraceable("it sets requires_grad on a tensor")
         self.outputs = [(read(self.tape, place), place) for place in map(_place, tensor_leaves(result))]
         self._places = self.tape.close([value for value, _ in self.outputs])
 
@@ -227,10 +229,6 @@ def _detached(x: Ghost) -> Ghost:
     place = _place(x)
     is_constant = place.how == "detach" or not (place.layout.dtype.is_floating_point or place.layout.dtype.is_complex)
     return ghost(place if is_constant else Place(place.layout, place, "detach"))
-
-
-def _refuse_detach(x: Ghost) -> NoReturn:
-    raise Untraceable("it detaches a tensor in place")
 
 
 def _without_gradients(args: Any, kwargs: Any) -> Any:
