@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from torch_kband.backend import entry, pipeline, splice
+from tests.backend.changing import SizedStandIn
+from torch_kband.backend import entry, pipeline, sized, splice
 from torch_kband.backend.report import Cause, Kept
 from torch_kband.formula.errors import Unsupported
 from torch_kband.lower.derive import derive
@@ -14,7 +15,7 @@ from torch_kband.region.run import run
 
 class Ungated:
     def __init__(self):
-        self.regions, self.requests, self.examples = [], [], []
+        self.regions, self.requests, self.examples, self.sized = [], [], [], []
         self.stands_in = False  # whether a region that is not lifted is replaced too, by a call that runs it eagerly
 
     @property
@@ -64,12 +65,19 @@ def ungated(interpreted, monkeypatch):
         backend.examples.append(request.real_inputs())
         return kernel
 
+    def sized_stand_in(request, family, report, note):
+        assert family.at(family.traced) == request.region
+        backend.sized.append(SizedStandIn(family))
+        backend.examples.append(request.real_inputs())
+        return backend.sized[-1]
+
     def recorded(*args, **kwargs):
         regions = replace_regions(*args, **kwargs)
         backend.regions += regions
         return regions
 
     monkeypatch.setattr(pipeline, "resolve", first_kernel)
+    monkeypatch.setattr(sized, "sized_kernel", sized_stand_in)
     monkeypatch.setattr(splice, "Runner", lambda x, *rest: x if isinstance(x, StandIn) else runner(x, *rest))
     monkeypatch.setattr(entry, "replace_regions", recorded)
     return backend

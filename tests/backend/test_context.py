@@ -101,8 +101,8 @@ def test_gradients_are_eagers(function, outcomes, ungated):
     ungated.assert_outcomes(*outcomes)
 
 
-@pytest.mark.parametrize(("dynamic", "outcomes"), [(True, ["dynamic"]), (None, [REPLACED, "dynamic"])])
-def test_dynamic_shapes_are_kept(dynamic, outcomes, ungated):
+@pytest.mark.parametrize(("dynamic", "outcomes"), [(True, [REPLACED]), (None, [REPLACED, REPLACED])])
+def test_dynamic_shapes_are_replaced(dynamic, outcomes, ungated):
     function = ungated.compile(attend, dynamic=dynamic)
     for time in (20, 24, 31):
         inputs = draw((2, 3, time, 8))

@@ -174,7 +174,8 @@ def under(autocasts: Autocasts) -> Iterator[None]:
         yield
 
 
-def call(node: Node, args: Any, kwargs: Any) -> Any:
+def call(node: Any, args: Any, kwargs: Any) -> Any:
+    """Of a node, or of anything else that has its `target`."""
     if isinstance(node.target, str):
         return getattr(args[0], node.target)(*args[1:], **kwargs)
     return node.target(*args, **kwargs)

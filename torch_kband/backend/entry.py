@@ -52,7 +52,7 @@ def explain_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[st
     bodies.take_declined()  # of earlier compiles
     try:
         with torch._dynamo.config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize):
-            torch.compile(fn, backend=backend, dynamic=False)(*args, **kwargs)
+            torch.compile(fn, backend=backend, dynamic=False)(*args, **kwargs)  # sizes marked dynamic stay so
     finally:
         for code in compiled:
             dynamo.forget(code)

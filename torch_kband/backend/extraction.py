@@ -27,12 +27,13 @@ class Cut:
     before: Node  # the kernel's call goes just before this
     gradient: Gradient | None = None  # of the region, if any is needed
     gradients_are_off: bool = False  # at the call, which needs them
+    stopped: frozenset[Operation] = frozenset()  # the members that no gradients pass
 
 
 def extract(candidate: Candidate, operations: list[Operation]) -> Cut:
     """Raises `Kept` if one call cannot stand for the candidate in the graph as it now is."""
     members, inputs, outputs = _parts(candidate)
-    _check_kind(candidate, members, outputs)
+    _check_kind(candidate, outputs)
     device = dynamo.example(candidate.seed.node).device
     moved = [x for x in inputs if x.spec and not x.spec.shape]
     if any(dynamo.example(x.node).device != device for x in (*inputs, *outputs) if x not in moved):
@@ -45,7 +46,10 @@ def extract(candidate: Candidate, operations: list[Operation]) -> Cut:
     if not (gradient := _gradient(candidate, modes)):
         return Cut(region_of(candidate), device, members, inputs, outputs, views, before)
     modes.check_open([before])
-    return Cut(gradient.forward, device, members, inputs, outputs, views, before, gradient, before in modes.off)
+    stopped = frozenset(x for x in members if x.node in modes.off)
+    return Cut(
+        gradient.forward, device, members, inputs, outputs, views, before, gradient, before in modes.off, stopped
+    )
 
 
 def _gradient(candidate: Candidate, modes: GradModes) -> Gradient | None:
@@ -78,6 +82,10 @@ def region_of(candidate: Candidate, stopped: Collection[Operation] = ()) -> Regi
     return chained([narrowed(x.spec) for x in inputs if x.spec], parts, [numbers[x] for x in outputs], calls)
 
 
+def is_symbolic(candidate: Candidate) -> bool:
+    return any(dynamo.is_symbolic(node) for x in candidate.members for node in (x.node, *x.reader.all_input_nodes))
+
+
 def _parts(candidate: Candidate) -> tuple[list[Operation], list[Operation], list[Operation]]:
     """Its members, inputs and outputs, in the graph's order."""
     members = sorted(candidate.members, key=lambda member: member.position)
@@ -90,10 +98,7 @@ def _at(problem: str, operation: Operation | None) -> Kept:
     return Kept(Cause.NOT_LIFTED, located(problem, operation))
 
 
-def _check_kind(candidate: Candidate, members: list[Operation], outputs: list[Operation]) -> None:
-    # First, because reading a symbolic size off the scores looks like a call that has no rule.
-    if any(dynamo.is_symbolic(node) for x in members for node in (x.node, *x.reader.all_input_nodes)):
-        raise Kept(Cause.DYNAMIC_SHAPES, dynamo.SYMBOLIC)
+def _check_kind(candidate: Candidate, outputs: list[Operation]) -> None:
     if candidate.problem:
         raise _at(candidate.problem, candidate.culprit)
     if candidate.seed.obstacle:

@@ -1,10 +1,10 @@
 """What one compile has tried: the outcome for each distinct region, and the troubles to warn of at the end."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch.fx import GraphModule
@@ -13,9 +13,14 @@ from torch_kband.backend.report import Cause, Kept, RegionReport
 from torch_kband.backend.resolve import Request, give_up
 from torch_kband.backend.shares import Share
 from torch_kband.kernel.plan import Kernel
+from torch_kband.region.family import Family
 from torch_kband.region.graph import Region
 from torch_kband.settings import Settings
 
+if TYPE_CHECKING:
+    from torch_kband.backend.sized import SizedKernel
+
+Outcome = TypeVar("Outcome")
 Resolve = Callable[[Request, RegionReport, Callable[[Exception], None]], Kernel]
 _UNEXPECTED = (Cause.NOT_CACHED, Cause.FAILED_GATE, Cause.FAULT)
 
@@ -41,7 +46,7 @@ class Ledger:
         self.job, self._resolve, self.min_elements = job, resolve, min_elements
         self.reports: list[RegionReport] = []
         self._troubles: dict[str, BaseException | None] = {}
-        self._resolved: dict[Any, tuple[Kernel | Exception, RegionReport]] = {}
+        self._resolved: dict[Any, tuple[Any, RegionReport]] = {}
 
     @contextmanager
     def surviving(self, problem: str) -> Iterator[None]:
@@ -92,6 +97,21 @@ class Ledger:
         if device.type != "cuda" and not (device.type == "cpu" and self.job.settings.interpret):
             raise Kept(Cause.NO_GPU, f"its tensors are on {device.type}; KBAND_INTERPRET=1 interprets kernels on a CPU")
 
+    def request(
+        self,
+        attempt: Attempt,
+        region: Region,
+        device: torch.device,
+        real_inputs: Callable[[], Sequence[torch.Tensor] | None],
+        share: Callable[[], Share],
+        unlifted: str | None = None,
+    ) -> Request:
+        job, label = self.job, attempt.report.short_line
+        attempt.request = Request(
+            region, device, label, real_inputs, job.settings, job.inductor_options, share, unlifted
+        )
+        return attempt.request
+
     def kernel(
         self,
         attempt: Attempt,
@@ -101,24 +121,37 @@ class Ledger:
         share: Callable[[], Share],
         unlifted: str | None = None,
     ) -> Kernel:
+        request = self.request(attempt, region, device, real_inputs, share, unlifted)
+        key = (region.key, device, unlifted)
+        attempt.kernel = self._once(attempt, key, lambda report: self._resolve(request, report, self._note))
+        return attempt.kernel
+
+    def sized_kernel(self, attempt: Attempt, request: Request, key: Hashable, family: Family) -> "SizedKernel":
+        """Families with equal keys are equal."""
+        from torch_kband.backend import sized
+
+        def resolve(report: RegionReport) -> "SizedKernel":
+            return sized.sized_kernel(request, family, report, self._note)
+
+        found = self._once(attempt, (key, request.device), resolve)
+        attempt.kernel = found.kernel
+        return found
+
+    def _once(self, attempt: Attempt, key: Hashable, resolve: Callable[[RegionReport], Outcome]) -> Outcome:
         """Equal regions of a graph share one outcome, a failure too."""
-        job, key, report = self.job, (region.key, device, unlifted), attempt.report
-        options = job.inductor_options
-        attempt.request = Request(
-            region, device, report.short_line, real_inputs, job.settings, options, share, unlifted
-        )
+        report = attempt.report
+        outcome: Outcome | Exception
         if key in self._resolved:
             outcome, first = self._resolved[key]
             attempt.report = replace(first, line=report.line, cached=first.cached or first.trials > 0)
         else:
             try:
-                outcome = self._resolve(attempt.request, report, self._note)
+                outcome = resolve(report)
             except Exception as error:
                 outcome = error
             self._resolved[key] = outcome, replace(report)
         if isinstance(outcome, Exception):
             raise outcome
-        attempt.kernel = outcome
         return outcome
 
     def warn(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_arg
+from torch.fx.node import map_aggregate, map_arg
 
 from torch_kband.backend import dynamo
 from torch_kband.formula.errors import Unsupported
@@ -68,6 +68,54 @@ def narrowed(spec: TensorSpec) -> TensorSpec:
     return replace(spec, dtype=torch.float32, aligned=True) if not spec.shape and spec.dtype == torch.float64 else spec
 
 
+def narrowed_operands(specs: list[TensorSpec]) -> list[TensorSpec]:
+    return list(map(narrowed, specs)) if any(spec.shape and spec.dtype.is_floating_point for spec in specs) else specs
+
+
+@dataclass(frozen=True)
+class _Number:
+    value: Any
+
+
+@dataclass(frozen=True)
+class Detached:
+    """A call without its graph. `Node` stands for each tensor operand."""
+
+    target: Any
+    arguments: Any
+
+    @staticmethod
+    def of(node: Node, number: Callable[[Any], Any] = dynamo.concrete) -> "Detached":
+        """`number` says what to keep of a symbolic one."""
+
+        def argument(source: Node) -> Any:
+            if dynamo.is_tensor(source):
+                return Node
+            if dynamo.is_unpacked(source):
+                return Detached.of(source, number)
+            value = dynamo.example(source)
+            return _Number(number(value) if isinstance(value, dynamo.SYMBOLS) else value)
+
+        return Detached(node.target, map_arg((node.args, node.kwargs), argument))
+
+    def function(self, autocasts: dynamo.Autocasts, number: Callable[[Any], Any] = lambda x: x) -> Callable[..., Any]:
+        def run(*tensors: torch.Tensor) -> Any:
+            with dynamo.under(autocasts):
+                return self._run(list(tensors), number)
+
+        return run
+
+    def _run(self, tensors: list[torch.Tensor], number: Callable[[Any], Any]) -> Any:
+        def argument(item: Any) -> Any:
+            if isinstance(item, _Number) and not isinstance(item := number(item.value), int | float):
+                raise Untraceable("an argument is neither a tensor nor a number")
+            if isinstance(item, Detached):
+                return item._run(tensors, number)
+            return tensors.pop(0) if item is Node else item
+
+        return dynamo.call(self, *map_aggregate(self.arguments, argument))
+
+
 def meaning_of(
     node: Node,
     operands: Sequence[TensorSpec | None],
@@ -84,46 +132,16 @@ def meaning_of(
         return Meaning(None, problem="a size depends on data")
     if any(map(dynamo.bodies_of, (node, *filter(dynamo.is_unpacked, node.all_input_nodes)))):
         return Meaning(None, problem="it passes through a higher-order call")
-    if any(spec.shape and spec.dtype.is_floating_point for spec in specs):
-        specs = [narrowed(spec) for spec in specs]
-    sources = tensor_sources(node)
+    specs, sources, call = narrowed_operands(specs), tensor_sources(node), Detached.of(node)
     devices = [dynamo.example(source).device for source in sources]
-    key = (_describe_call(node), *specs, *devices, result, autocasts)
+    key = (call.target, repr(call.arguments), *specs, *devices, result, autocasts)
     if key not in known:
-        read = partial(_lifted, _as_function(node, autocasts), specs, result, dynamo.name_of(node))
+        read = partial(_lifted, call.function(autocasts), specs, result, dynamo.name_of(node))
         # Views are the same on every device, and meta tensors are far quicker. Each step of a loop has new ones.
         aliases = result and len(sources) == 1 and dynamo.memory_of(node) == dynamo.memory_of(sources[0])
         quick = read([torch.device("meta")]) if aliases else None
         known[key] = quick if quick and quick.element and quick.remaps else read(devices)
     return known[key]
-
-
-def _describe_call(node: Node) -> tuple[Any, str]:
-    def describe(source: Node) -> Any:
-        if dynamo.is_tensor(source):
-            return torch.Tensor
-        return _describe_call(source) if dynamo.is_unpacked(source) else dynamo.concrete(dynamo.example(source))
-
-    return node.target, repr(map_arg((node.args, node.kwargs), describe))
-
-
-def _as_function(node: Node, autocasts: dynamo.Autocasts) -> Callable[..., Any]:
-    def run(*tensors: torch.Tensor) -> Any:
-        remaining = list(tensors)
-
-        def argument(source: Node) -> Any:
-            if dynamo.is_tensor(source):
-                return remaining.pop(0)
-            if dynamo.is_unpacked(source):
-                return dynamo.call(source, *map_arg((source.args, source.kwargs), argument))
-            if not isinstance(value := dynamo.concrete(dynamo.example(source)), int | float):
-                raise Untraceable("an argument is neither a tensor nor a number")
-            return value
-
-        with dynamo.under(autocasts):
-            return dynamo.call(node, *map_arg((node.args, node.kwargs), argument))
-
-    return run
 
 
 def _lifted(

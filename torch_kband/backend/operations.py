@@ -31,6 +31,7 @@ class Operation:
     written: list["Operation"] = field(default_factory=list)  # the operands that it may change
     stale: list["Operation"] = field(default_factory=list)  # the operands that were changed since they were made
     writers: list["Operation"] = field(default_factory=list)  # all that may change its memory, before or after it
+    autocasts: dynamo.Autocasts = ()
     needs_no_data: bool = False  # it follows from positions and constants alone, as a causal mask does
 
     @property
@@ -110,7 +111,7 @@ class _Reader:
         operands = [self.operations[source] for source in tensor_sources(node)]
         call = next(filter(dynamo.is_unpacked, node.all_input_nodes), node) if node.target is getitem else node
         new = self.operations[node] = Operation(node, len(self.operations), spec, memory, operands, obstacle, call)
-        new.writers = self.writers[node.graph, memory]
+        new.writers, new.autocasts = self.writers[node.graph, memory], autocasts
         if node.op not in ("placeholder", "get_attr"):
             new.meaning = meaning_of(node, [x.spec for x in operands], spec, autocasts, self.meanings)
             new.problem = new.meaning.problem

@@ -3,8 +3,10 @@
 from functools import partial
 
 from torch_kband.backend import dynamo
+from torch_kband.backend.dynamic.members import replace_symbolic
+from torch_kband.backend.dynamic.size_reads import read_sizes_from_inputs
 from torch_kband.backend.examples import real_inputs
-from torch_kband.backend.extraction import extract, region_of
+from torch_kband.backend.extraction import extract, is_symbolic, region_of
 from torch_kband.backend.ledger import Job, Ledger
 from torch_kband.backend.loops.stage import LoopStage
 from torch_kband.backend.operations import Operation, read_graph
@@ -29,6 +31,7 @@ def replace_regions(job: Job) -> list[RegionReport]:
     with ledger.surviving("cannot look for loops"), trees_folded(job.module.graph):
         loops.replace()
     with ledger.surviving("cannot read the graph"):
+        read_sizes_from_inputs(job.module.graph)
         operations = read_graph(job.module.graph)
         candidates = with_unlifted(operations, find_candidates(operations))
         candidates = with_running(operations, candidates, MIN_ELEMENTS, job.settings.interpret)
@@ -46,10 +49,14 @@ def _attempt(candidate: Candidate, operations: list[Operation], shares: Shares, 
     job, device = ledger.job, dynamo.example(candidate.seed.node).device
     with ledger.attempt(dynamo.line_text(candidate.seed.node)) as attempt:
         ledger.check_device(device)
-        if device.type == "cuda" and candidate.cost < MIN_ELEMENTS:
+        may_grow = is_symbolic(candidate) and not candidate.unlifted
+        if device.type == "cuda" and candidate.cost < MIN_ELEMENTS and not may_grow:
             subject = "its operations read" if candidate.unlifted else "its score matrix has"
             raise Kept(Cause.TOO_SMALL, f"{subject} fewer than {MIN_ELEMENTS:,} entries")
         cut = extract(candidate, operations)
         inputs = partial(real_inputs, job.module, job.arguments, operations, cut)
         halves = StaticHalves(ledger, device, inputs, lambda: shares.of(region_of(candidate)), candidate.unlifted)
-        splice(job.module.graph, cut, operator_of(halves, attempt, cut.region, cut.gradient))
+        if is_symbolic(candidate):
+            replace_symbolic(candidate, cut, halves, attempt)
+        else:
+            splice(job.module.graph, cut, operator_of(halves, attempt, cut.region, cut.gradient))

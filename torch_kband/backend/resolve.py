@@ -52,13 +52,18 @@ def resolve(request: Request, report: RegionReport, note: Callable[[Exception], 
     """Fills in the report, and raises `Kept` if there is no kernel. `note` takes the troubles that it gets past."""
     report.key = request.region.key[:16]
     entry = _Resolver(request, report, note).entry()
+    fill_in(report, entry)
+    assert entry.kernel is not None
+    return entry.kernel
+
+
+def fill_in(report: RegionReport, entry: Entry) -> None:
+    """Raises `Kept` for a loss."""
     report.lowering, report.schedule, report.error = entry.lowering, entry.schedule, entry.error
     report.milliseconds, report.baseline_milliseconds = entry.milliseconds, entry.baseline_milliseconds
     report.baseline, report.trials, report.llm = entry.baseline, entry.trials, entry.consulted
     if entry.loss:
         raise Kept(_CAUSES[entry.loss.kind], entry.loss.text)
-    assert entry.kernel is not None
-    return entry.kernel
 
 
 def is_cached(region: Region, device: torch.device, settings: Settings) -> bool:

@@ -66,15 +66,20 @@ def _gives_way(rival: Candidate, region: Candidate) -> bool:
     return len(costly) < WORTHWHILE and all(work and work.is_fusable and work.along != along for work in costly)
 
 
-def _along(running: Operation) -> tuple[int, int]:
-    """As `Work.along`."""
+def running_dim(running: Operation) -> int:
     assert running.meaning.trace is not None
     step = next(step for step in running.meaning.trace.region.steps if step.name in RUNNING)
-    shape, dim = step.results[0].shape, dict(step.arguments)["dim"]
-    return shape[dim], prod(shape[dim:][1:])
+    return int(dict(step.arguments)["dim"]) % len(step.results[0].shape)
 
 
-def _runs(meaning: Meaning) -> bool:
+def _along(running: Operation) -> tuple[int, int]:
+    """As `Work.along`."""
+    assert running.spec is not None
+    shape, dim = running.spec.shape, running_dim(running)
+    return shape[dim], prod(shape[dim + 1 :])
+
+
+def runs(meaning: Meaning) -> bool:
     return meaning.is_exact and meaning.trace is not None and has_running(meaning.trace.region)
 
 
@@ -92,7 +97,7 @@ class _Finder:
         self.claimed = {x for c in candidates if not (c.problem or c.unlifted) for x in c.members}
         self.scores = {x for candidate in candidates for x in candidate.wide}
         self.verdicts: dict[str, bool] = {}
-        running = [x for x in operations if _runs(x.meaning) and self._is_free(x) and self._can_carry(x)]
+        running = [x for x in operations if runs(x.meaning) and self._is_free(x) and self._can_carry(x)]
         lines = Counter(x.node.meta.get("stack_trace") for x in running)  # too many are the steps of a loop
         self.running = {x for x in running if lines[x.node.meta.get("stack_trace")] <= MAX_COPIES}
 
@@ -115,7 +120,8 @@ class _Finder:
         if operation not in self.running or operation.needs_no_data or operation in self.claimed:
             return False
         example = dynamo.example(operation.node)
-        is_worthwhile = operation.elements >= self.min_elements or (self.interpret and example.device.type == "cpu")
+        is_large = operation.elements >= self.min_elements or dynamo.is_symbolic(operation.node)  # or may become so
+        is_worthwhile = is_large or (self.interpret and example.device.type == "cpu")
         return is_worthwhile and bool(example.is_floating_point())
 
     def regions(self) -> list[Candidate]:

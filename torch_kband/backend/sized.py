@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from torch_kband.backend.report import Cause, Kept, RegionReport
-from torch_kband.backend.resolve import Request
+from torch_kband.backend.resolve import Request, fill_in
 from torch_kband.cache.entry import Entry
 from torch_kband.cache.fingerprint import fingerprint
 from torch_kband.cache.store import CacheError, Store
@@ -69,13 +69,6 @@ def sized_kernel(
                     store.put(*key, entry)
                 except CacheError as error:
                     note(error)
-    _fill_in(report, entry)
+    fill_in(report, entry)
     assert entry.sized is not None
     return SizedKernel(family, request.device, sized.SizedKernel.from_dict(entry.sized))
-
-
-def _fill_in(report: RegionReport, entry: Entry) -> None:
-    for name in ("lowering", "schedule", "error", "milliseconds", "baseline_milliseconds", "baseline", "trials"):
-        setattr(report, name, getattr(entry, name))
-    if entry.loss:
-        raise Kept(Cause.SLOWER if entry.loss.kind == "slower" else Cause.FAILED_GATE, entry.loss.text)

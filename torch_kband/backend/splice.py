@@ -3,7 +3,7 @@
 import hashlib
 import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +11,11 @@ from torch.fx import Graph, Node
 
 from torch_kband.backend import dynamo
 from torch_kband.backend.extraction import Cut
-from torch_kband.backend.grad_modes import gradients_on, is_ever_written
+from torch_kband.backend.grad_modes import gradients_on
+from torch_kband.backend.snapshots import snapshot_for
 from torch_kband.kernel.plan import Kernel
 from torch_kband.kernel.runner import Runner
-from torch_kband.region.graph import Region
+from torch_kband.region.graph import Region, TensorSpec
 from torch_kband.region.run import run
 
 NAMESPACE = "kband"
@@ -31,35 +32,52 @@ def eager_operator(region: Region, device: torch.device) -> torch._ops.OpOverloa
     """Runs the region call by call, out of Inductor's sight."""
 
     def runner(*inputs: torch.Tensor) -> list[torch.Tensor]:
-        with torch.autocast(device.type, enabled=False):
-            return [spec.empty(device).copy_(x) for spec, x in zip(region.output_specs, run(region, inputs))]
+        return run_eagerly(region, inputs, region.output_specs)
 
     return _operator("eager", lambda: runner, region, device)
+
+
+def run_eagerly(region: Region, inputs: Sequence[torch.Tensor], outputs: Sequence[TensorSpec]) -> list[torch.Tensor]:
+    device = inputs[0].device
+    with torch.autocast(device.type, enabled=False):
+        return [spec.empty(device).copy_(x) for spec, x in zip(outputs, run(region, inputs))]
 
 
 def _operator(
     digest: str, make_runner: Callable[[], Any], region: Region, device: torch.device
 ) -> torch._ops.OpOverload:
-    """Its name holds a hash of all it does, because compile caches know an operator by name alone."""
-    name = "region_" + hashlib.sha256(f"{region.key} {digest} {device}".encode()).hexdigest()[:20]
+    def outputs(_: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [spec.empty(device) for spec in region.output_specs]
+
+    return define_operator(f"{region.key} {digest}", len(region.inputs), device, make_runner, outputs)
+
+
+def define_operator(
+    content: str,
+    count: int,
+    device: torch.device,
+    make_runner: Callable[[], Any],
+    fake_outputs: Callable[[Sequence[torch.Tensor]], list[torch.Tensor]],
+) -> torch._ops.OpOverload:
+    """On `count` tensors. `content` holds all it does, because compile caches know an operator by name alone."""
+    name = "region_" + hashlib.sha256(f"{content} {device}".encode()).hexdigest()[:20]
     with _registering:
         if name not in _registered:
             runner = make_runner()
-            parameters = ", ".join(f"Tensor in{number}" for number in range(len(region.inputs)))
+            parameters = ", ".join(f"Tensor in{number}" for number in range(count))
             _library.define(f"{name}({parameters}) -> Tensor[]", tags=(torch.Tag.needs_exact_strides,))
             _library.impl(name, runner.__call__, device.type.upper())
             _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # it is only used where none is needed
-
-            def outputs(*_: torch.Tensor) -> list[torch.Tensor]:
-                return [spec.empty(device) for spec in region.output_specs]
-
-            torch.library.register_fake(f"{NAMESPACE}::{name}", outputs, lib=_library)
+            torch.library.register_fake(f"{NAMESPACE}::{name}", lambda *inputs: fake_outputs(inputs), lib=_library)
             _registered.add(name)
     return getattr(getattr(torch.ops, NAMESPACE), name).default
 
 
-def splice(graph: Graph, cut: Cut, target: torch._ops.OpOverload) -> None:
-    """Call the operator in place of the region. Members that others still need stay."""
+def splice(graph: Graph, cut: Cut, target: torch._ops.OpOverload, sizes: Sequence[Node] = ()) -> None:
+    """Call the operator in place of the region. Members that others still need stay.
+
+    After the region's inputs it takes an uninitialised vector of each of the `sizes`.
+    """
     old = dict.fromkeys(operation.node for operation in cut.members)
     readers = {operation.reader for operation in cut.members}
     new: dict[Node, Node] = {}
@@ -67,8 +85,9 @@ def splice(graph: Graph, cut: Cut, target: torch._ops.OpOverload) -> None:
     with own.inserting_before(cut.before), gradients_on(own, cut.gradients_are_off):
         inputs = [_converted(own, x.node, cut.device, spec.dtype) for x, spec in zip(cut.inputs, cut.region.inputs)]
         for number, operation in enumerate(cut.inputs if cut.gradient else ()):
-            if is_ever_written(operation.node):
-                inputs[number] = own.call_method("clone", (inputs[number],))
+            if copy := snapshot_for(operation.node):
+                inputs[number] = own.call_function(copy, (inputs[number],))
+        inputs += [own.call_function(torch.empty, (x,), {"dtype": torch.bool, "device": cut.device}) for x in sizes]
         call = own.call_function(target, tuple(inputs))
         call.meta["example_value"] = [dynamo.example(output.node) for output in cut.outputs]
         call.meta["stack_trace"] = cut.outputs[0].node.meta.get("stack_trace")

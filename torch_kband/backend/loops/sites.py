@@ -36,7 +36,7 @@ class Site:
         if self.obstacle:
             raise self.obstacle
         nodes = dict.fromkeys(x for node in self.nodes for x in (node, *node.all_input_nodes))
-        if any(map(dynamo.is_symbolic, nodes)):
+        if not (self.body and self.body.recordings) and any(map(dynamo.is_symbolic, nodes)):
             raise Kept(Cause.DYNAMIC_SHAPES, dynamo.SYMBOLIC)
         graph = self.nodes[0].graph
         if dynamo.may_have_tangents(graph):

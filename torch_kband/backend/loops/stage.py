@@ -10,6 +10,9 @@ import torch
 from torch.fx import Node
 
 from torch_kband.backend import dynamo
+from torch_kband.backend.dynamic.halves import SizedHalves
+from torch_kband.backend.dynamic.recordings import Recordings
+from torch_kband.backend.dynamic.staged import Staged
 from torch_kband.backend.examples import real_values
 from torch_kband.backend.grad_modes import UNEXPLAINED, GradModes, is_ever_written, refusal
 from torch_kband.backend.ledger import Ledger
@@ -60,7 +63,10 @@ class LoopStage:
             try:
                 self.ledger.check_device(site.device)
                 site.check()
-                self._replace(site, stops)
+                if site.body and site.body.recordings:
+                    self._replace_freed(site, site.body.recordings)
+                else:
+                    self._replace(site, stops)
             except Exception as error:
                 if len(self.ledger.reports) == reports:
                     self.ledger.reports.append(RegionReport(site.line))
@@ -118,6 +124,23 @@ class LoopStage:
             emitter.take_over()
         if not site.body and any(loop.length >= LONG for loop in program.loops):
             _advise(site)
+
+    def _replace_freed(self, site: Site, recordings: Recordings) -> None:
+        [node], device = site.nodes, site.device
+        staged = Staged(recordings, device)
+        flow, sources = staged.typical, sources_of(staged.typical.region, recordings.flow[1])
+        inputs = cache(lambda: self._real(operands_of(node), node, {node}, device) if staged.is_regular else None)
+        for position, loop in ((x, loop) for x in flow.live if (loop := flow.region.steps[x].loop)):
+            options = cores(flow, position, staged.taken)
+            with self.ledger.attempt(site.line) as attempt:
+                self._check_worth(loop, options[-1].region, device)
+                outline = staged.outline(core := self._choose(options, device))
+                real = partial(_core_inputs, inputs, staged.flow_at(staged.traced), core, device)
+                halves = SizedHalves(self.ledger, device, outline, real, partial(self._share, site, outline.traced))
+                gradient = gradient_of(outline.traced, [n for n, ref in enumerate(core.inputs) if sources[ref.number]])
+                staged.add(core, halves, operator_of(halves, attempt, outline.traced, gradient, True), gradient)
+        if staged.taken:
+            node.target = recordings.operator(staged.content, staged)
 
     def _replace_launches(self, site: Site, blocks: Blocks) -> bool:
         """Whether it is a custom op that launches Triton kernels, which then has its line in the report."""

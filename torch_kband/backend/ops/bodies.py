@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.fx import Node
@@ -15,6 +15,9 @@ from torch_kband.backend.ops.custom_ops import open_custom_op
 from torch_kband.backend.ops.reads import Reads
 from torch_kband.backend.report import Kept, RegionReport
 from torch_kband.region.graph import Region
+
+if TYPE_CHECKING:
+    from torch_kband.backend.dynamic.recordings import Recordings
 
 _SCANS: dict[str, Callable[..., Any]] = {"scan": scans.scan, "associative_scan": scans.associative_scan}
 
@@ -29,6 +32,7 @@ class Body:
     program: Region | None = None  # `function` rolled already: its inputs are the node's arguments, in order
     is_marked: bool = False  # the node is kband's own, and Inductor would have compiled the function
     reads: Reads | None = None  # of a custom op: what its body reads, all of which is guarded
+    recordings: "Recordings | None" = None  # of a marked function that has free sizes, in the place of `program`
 
 
 _ATTRIBUTE = "_kband_body"

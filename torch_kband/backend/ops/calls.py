@@ -111,6 +111,8 @@ class Call:
     slots: dict[Path, int] = field(default_factory=dict)  # which tensor of the flat list stands at each path
     # If not empty, the original cannot be followed. It then gets these real objects in place of stand-ins.
     live: dict[Path, Callable[[], Any]] = field(default_factory=dict)
+    numbers: dict[Path, int] = field(default_factory=dict)  # arguments that follow from free sizes
+    sandbox: type[Sandbox] = Sandbox
 
     def live_tensors(self) -> dict[int, torch.Tensor]:
         """Those of the flat list that a live original may fetch by itself."""
@@ -120,9 +122,10 @@ class Call:
     def run(
         self, which: Path, tensors: Sequence[torch.Tensor], absent: Callable[[Path], torch.Tensor] | None = None
     ) -> Any:
-        given = {path: tensors[number] for path, number in self.slots.items()}
+        given: dict[Path, Any] = {path: tensors[number] for path, number in self.slots.items()}
+        given |= self.numbers
         if which == ORIGINAL:
             given |= {path: real() for path, real in self.live.items()}
-        sandbox = Sandbox(self.reads, given, absent)
+        sandbox = self.sandbox(self.reads, given, absent)
         with self.modes.restored():
             return sandbox.call(which, sandbox.value(ARGS), sandbox.value(KWARGS))

@@ -6,7 +6,7 @@ import time
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,8 @@ import torch
 from torch.utils._pytree import tree_unflatten
 
 from torch_kband.backend import dynamo
+from torch_kband.backend.dynamic.operands import Operands, Studies
+from torch_kband.backend.dynamic.recordings import Recordings
 from torch_kband.backend.ops import bodies, opaque
 from torch_kband.backend.ops.calls import ORIGINAL, TWIN, Call, Layout, Modes, Output, layout_of
 from torch_kband.backend.ops.frames import Frame, Operand, RestartAnalysis, comptime
@@ -21,7 +23,7 @@ from torch_kband.backend.ops.reads import Checklist, Path, Reads, Unfollowable
 from torch_kband.backend.ops.rehearsal import check_original, gradient_flow, real_layout
 from torch_kband.backend.ops.sandbox import SideEffect
 from torch_kband.backend.report import Cause, Kept
-from torch_kband.region.graph import Region
+from torch_kband.region.graph import Loop, Region
 from torch_kband.region.rolling import rolled
 from torch_kband.region.trace import Untraceable
 from torch_kband.settings import read_settings
@@ -42,7 +44,9 @@ class _Outcome:
     operator: Any = None  # None where there is no long loop
     detached: frozenset[int] = frozenset()  # the leaves of the result that must get no gradient
     is_twin: bool = False
-    lengths: tuple[int, ...] = ()  # of its loops
+    loops: tuple[Loop, ...] = ()
+    studies: Studies = field(default_factory=Studies)  # with free sizes
+    freed: dict[Recordings, "_Outcome"] = field(default_factory=dict)
 
 
 class _NewTensor(Unfollowable):
@@ -88,22 +92,38 @@ def _capture(frame: Frame, line: str) -> None:
         outcome = _study(frame, root, line, TWIN if root[1] is not None else ORIGINAL)
         outcome.call.reads.close()
         _outcomes[line].appendleft(outcome)
-    if outcome.operator is None and not outcome.is_twin:
-        return  # Inductor fuses it, and kband's other finders see it
     reads = outcome.call.reads
     values = reads.read_again(root)
+    operands = _operands(frame, reads, values)[0] if values else []
+    may_be_free = not outcome.is_twin and any(dynamo.is_symbolic(x.node) for x in operands)
+    if outcome.operator is None and not (outcome.is_twin or may_be_free):
+        return  # Inductor fuses it, and kband's other finders see it
     if values is None:
         raise Unfollowable("what it reads changes from one read to the next")
-    frame.check_unchanged(values)
-    operands, _ = _operands(frame, reads, values)
-    if outcome.operator is not None:
-        frame.specialise(operands, outcome.lengths)
+    if outcome.operator is not None or outcome.is_twin:
+        frame.check_unchanged(values)
+    check = partial(frame.check_unchanged, values)
+    sizes = Operands(outcome.call, operands, frame.numbers, list(outcome.loops)) if may_be_free else None
+    if recordings := sizes and sizes.freed(outcome.studies, check):
+        outcome = outcome.freed.get(recordings) or outcome.freed.setdefault(
+            recordings, _freed(outcome, recordings, line)
+        )
+    elif outcome.operator is not None:
+        frame.specialise(operands, [loop.length for loop in outcome.loops])
+    elif not outcome.is_twin:
+        return
     for anchor in filter(reads.found.__contains__, frame.anchors):
         frame.guard(anchor, Checklist(reads, anchor).holds, f"what the op at {line} reads is unchanged")
     if outcome.operator is None:
         frame.trace_twin()
     else:
         frame.call(outcome.operator, operands, partial(_assemble, frame, outcome))
+
+
+def _freed(outcome: _Outcome, recordings: Recordings, line: str) -> _Outcome:
+    operator = recordings.operator()
+    bodies.register(operator, bodies.Body(recordings.run, line, is_marked=True, recordings=recordings))
+    return replace(outcome, layout=recordings.layout, operator=operator, detached=recordings.flow[2])
 
 
 def _assemble(frame: Frame, outcome: _Outcome, results: list[Any]) -> Any:
@@ -181,7 +201,7 @@ def _study(frame: Frame, root: Any, line: str, which: Path) -> _Outcome:
     operator = opaque.define(partial(flat, ORIGINAL), signature, program.key)
     check = verify and (lambda args, _: verify([None if dynamo.is_fake(x) else x for x in args]))
     bodies.register(operator, bodies.Body(partial(flat, which), line, check, program, is_marked=True))
-    return replace(outcome, operator=operator, lengths=tuple(loop.length for loop in program.loops))
+    return replace(outcome, operator=operator, loops=tuple(program.loops))
 
 
 def _discover(frame: Frame, call: Call, which: Path) -> tuple[Region, Layout, list[Operand]]:

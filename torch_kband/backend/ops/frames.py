@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._device import DeviceContext
 
 from torch_kband.backend import dynamo
+from torch_kband.backend.dynamic.symbols import compiles_so_far
 from torch_kband.backend.ops.reads import Path, Unfollowable, is_constant, is_record
 from torch_kband.region.graph import TensorSpec
 
@@ -64,6 +65,8 @@ class Operand:
         if spec is None:
             raise Unfollowable("it takes a tensor that is sparse, nested, of a subclass or of a size that data decides")
         self.spec: TensorSpec = spec
+        self.device: torch.device = self.example.device
+        self.requires_grad: bool = self.example.requires_grad
 
     @property
     def real(self) -> torch.Tensor | None:
@@ -79,7 +82,7 @@ class Frame:
         self._tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
         self._output = self._tx.output
         self._tensors: dict[Path, Any] = {}
-        self._symbols: list[Any] = []
+        self._symbols: dict[Path, Any] = {}
         self.argument_tensors: list[Path] = []
         self.anchors: dict[Path, Any] = {}  # the sources of the objects in the root
 
@@ -103,8 +106,12 @@ class Frame:
     @property
     def is_last_chance(self) -> bool:
         """Whether one more compile of this frame would be an error."""
-        number = getattr(CompileContext.current_compile_id(), "frame_compile_id", None) or 0
-        return bool(self._output.root_tx.one_graph) and number + 1 >= torch._dynamo.config.recompile_limit
+        return bool(self._output.root_tx.one_graph) and compiles_so_far() + 1 >= torch._dynamo.config.recompile_limit
+
+    @property
+    def numbers(self) -> dict[Path, Any]:
+        """After `root`: the symbolic ones among the arguments."""
+        return {path: variable.sym_num for path, variable in self._symbols.items()}
 
     def function(self) -> Any:
         """The marked function, if it can be had."""
@@ -143,7 +150,7 @@ class Frame:
             self.argument_tensors.append(path)
             return Operand(variable).example
         if isinstance(variable, variables.SymNodeVariable):
-            self._symbols.append(variable)
+            self._symbols[path] = variable
             if (value := dynamo.concrete(variable.sym_num)) is None:
                 raise Unfollowable("it takes a number that data decides")
             return value
@@ -220,7 +227,7 @@ class Frame:
 
     def specialise(self, operands: Sequence[Operand], lengths: Collection[int]) -> None:
         """Fix every size and number at its present value. Dynamo compiles again for others."""
-        sizes = [*(size for x in operands for size in x.example.shape), *(x.sym_num for x in self._symbols)]
+        sizes = [*(size for x in operands for size in x.example.shape), *self.numbers.values()]
         varying = {dynamo.concrete(size) for size in sizes if isinstance(size, dynamo.SYMBOLS)}
         if varying and varying.isdisjoint(lengths) and self.is_last_chance:  # unrolling fixes only the lengths
             raise Unfollowable("its sizes keep changing, and fullgraph=True allows no more compiles")
@@ -231,7 +238,7 @@ class Frame:
         for tensor in (x.example for x in operands):
             for size in (*tensor.shape, *tensor.stride()):
                 int(size)
-        for symbol in self._symbols:
+        for symbol in self._symbols.values():
             symbol.evaluate_expr(self._output)
 
     def call(self, operator: Any, operands: Sequence[Operand], assemble: Callable[[list[Any]], Any]) -> None:

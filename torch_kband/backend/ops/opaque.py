@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from torch_kband.backend.dynamic.forms import Form, Results, laid_out
 from torch_kband.region.graph import TensorSpec
 
 NAMESPACE = "kband_op"
@@ -18,41 +19,48 @@ _registering = threading.Lock()
 _names: set[str] = set()
 
 Flat = Callable[..., Sequence[torch.Tensor]]
+# The function's results by quicker means, or None. If its flag is set, only their gradients will be used.
+Quick = Callable[[Sequence[torch.Tensor], bool], Sequence[torch.Tensor] | None]
 
 
 @dataclass(frozen=True)
 class Signature:
     """All that compiled code knows of the operator."""
 
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
+    inputs: tuple[TensorSpec | Form, ...]
+    outputs: tuple[TensorSpec, ...] | Results
     devices: tuple[torch.device, ...]  # of the outputs
     differentiable: tuple[int, ...] = ()  # the outputs that have gradients
     reached: tuple[int, ...] = ()  # the inputs that get them
 
 
-def define(function: Flat, signature: Signature, content: str) -> torch._ops.OpOverload:
+def define(function: Flat, signature: Signature, content: str, quick: Quick = lambda *_: None) -> torch._ops.OpOverload:
     """Compile caches know an operator by name alone.
 
     Forward and backward are both calls by name, so cached code holds nothing of them but the signature, which the name
     is a hash of. Within a process no name is used twice.
     """
     stem = "call_" + hashlib.sha256(f"{signature} {content}".encode()).hexdigest()[:20]
+    outputs = signature.outputs
 
     def forward(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        specs = outputs.at(outputs.sizes_of(inputs)) if isinstance(outputs, Results) else outputs
         with torch.no_grad():
+            values = _unshared(found, inputs) if (found := quick(inputs, False)) else function(*inputs)
             # Detached, because autograd forbids writing to a view that an operator made.
-            return [_laid_out(x, spec).detach() for x, spec in zip(function(*inputs), signature.outputs)]
+            return [laid_out(x, spec).detach() for x, spec in zip(values, specs)]
 
-    def results(*_: torch.Tensor) -> list[torch.Tensor]:
-        return [spec.empty(device) for spec, device in zip(signature.outputs, signature.devices)]
+    def results(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        if isinstance(outputs, Results):
+            return outputs.empty(inputs, signature.devices)
+        return [spec.empty(device) for spec, device in zip(outputs, signature.devices)]
 
     with _registering:
         name = next(name for number in itertools.count() if (name := f"{stem}_{number}") not in _names)
         _names.add(name)
         operator = _register(name, len(signature.inputs), forward, results)
         if signature.reached:
-            _register_gradients(operator, name, function, signature)
+            _register_gradients(operator, name, function, quick, signature)
         else:
             _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     return operator
@@ -66,18 +74,26 @@ def _register(name: str, count: int, real: Flat, fake: Flat) -> torch._ops.OpOve
     return getattr(getattr(torch.ops, NAMESPACE), name).default
 
 
-def _register_gradients(operator: Any, name: str, function: Flat, signature: Signature) -> None:
+def _register_gradients(operator: Any, name: str, function: Flat, quick: Quick, signature: Signature) -> None:
     count = len(signature.inputs)
 
     def differentiate(inputs: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor], again: bool) -> Any:
-        outputs, wanted = function(*inputs), [inputs[number] for number in signature.reached]
-        return torch.autograd.grad([outputs[n] for n in signature.differentiable], wanted, incoming, create_graph=again)
+        outputs, wanted = (
+            (not again and quick(inputs, True)) or function(*inputs),
+            [inputs[n] for n in signature.reached],
+        )
+        # At some sizes a part may be unused.
+        pairs = [(outputs[n], x) for n, x in zip(signature.differentiable, incoming) if outputs[n].requires_grad]
+        if not pairs:
+            return list(map(torch.zeros_like, wanted))
+        ends, seeds = zip(*pairs)
+        return torch.autograd.grad(ends, wanted, seeds, create_graph=again, materialize_grads=True)
 
     def recompute(*tensors: torch.Tensor) -> list[torch.Tensor]:
         with _autograd_restored():
             inputs = [x.detach().requires_grad_(n in signature.reached) for n, x in enumerate(tensors[:count])]
             gradients = differentiate(inputs, tensors[count:], again=False)
-        return [x.clone(memory_format=torch.contiguous_format) for x in gradients]  # autograd's may share memory
+        return _unshared([x.contiguous() for x in gradients], tensors)
 
     def results(*tensors: torch.Tensor) -> list[torch.Tensor]:
         return [tensors[number].new_empty(tensors[number].shape) for number in signature.reached]
@@ -107,10 +123,10 @@ def _autograd_restored() -> Iterator[None]:
         yield
 
 
-def _laid_out(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
-    if tensor.stride() == spec.strides and not tensor.storage_offset():
-        return tensor
-    result = spec.empty(tensor.device)
-    repeats = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in spec.strides)
-    result[repeats].copy_(tensor[repeats])
-    return result
+def _unshared(results: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Each at the start of a memory of its own, as an operator's results have to be."""
+    taken, own = {x.untyped_storage().data_ptr() for x in inputs}, []
+    for x in results:
+        own.append(x.clone() if x.storage_offset() or x.data_ptr() in taken else x)
+        taken.add(own[-1].data_ptr())
+    return own

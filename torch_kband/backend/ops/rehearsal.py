@@ -1,6 +1,7 @@
 """One real run of a marked function on made-up values, for what a trace without data or gradients cannot tell."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -10,16 +11,26 @@ from torch_kband.backend.ops.calls import ORIGINAL, Call, Layout, Output, layout
 from torch_kband.backend.ops.frames import Operand
 from torch_kband.backend.ops.reads import Path, Unfollowable
 from torch_kband.backend.report import Cause, Kept
+from torch_kband.region.graph import TensorSpec
+
+
+@dataclass(frozen=True)
+class Blank:
+    """An operand at other sizes."""
+
+    spec: TensorSpec
+    device: torch.device
+    requires_grad: bool
 
 
 def differs(detail: str) -> Kept:
     return Kept(Cause.FAILED_GATE, f"its same_as twin is refused, so the original runs: {detail}")
 
 
-def _made_up(operand: Operand) -> torch.Tensor:
+def _made_up(operand: Operand | Blank) -> torch.Tensor:
     """Inside the domain of most functions, and of every index."""
     spec, fill = operand.spec, 0.5 if operand.spec.dtype.is_floating_point else 0
-    memory = torch.full((spec.span,), fill, dtype=spec.dtype, device=operand.example.device)
+    memory = torch.full((spec.span,), fill, dtype=spec.dtype, device=operand.device)
     return memory.as_strided(spec.shape, spec.strides).detach()
 
 
@@ -30,10 +41,10 @@ def real_layout(call: Call, which: Path, operands: Sequence[Operand]) -> Layout:
 
 
 def gradient_flow(
-    call: Call, layout: Layout, operands: Sequence[Operand]
+    call: Call, layout: Layout, operands: Sequence[Operand | Blank]
 ) -> tuple[tuple[int, ...], tuple[int, ...], frozenset[int]]:
     """The outputs that have gradients, the inputs that get them, and the leaves of the result that have none."""
-    inputs = [_made_up(x).requires_grad_(x.example.requires_grad) for x in operands]
+    inputs = [_made_up(x).requires_grad_(x.requires_grad) for x in operands]
     with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):  # backward never runs
         result = call.run(ORIGINAL, inputs)
     outputs = layout.pick(result)

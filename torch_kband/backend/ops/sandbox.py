@@ -25,6 +25,7 @@ _MODE_NAMES = frozenset(
     {"requires_grad", "requires_grad_", "is_grad_enabled", "is_inference_mode_enabled", "grad", "grad_fn", "is_leaf"}
     | {"register_hook", "retain_grad", "backward", "data_ptr", "manual_seed", "initial_seed", "save", "load"}
     | {"set_default_dtype", "set_default_device", "set_float32_matmul_precision", "__class__", "__globals__"}
+    | {"detach_"}
 )
 _NOT_FORWARDED = frozenset(
     {"__new__", "__init__", "__del__", "__getattribute__", "__getattr__", "__setattr__", "__delattr__", "__class__"}
@@ -58,6 +59,11 @@ class _Globals(dict[str, Any]):
         return self.setdefault(name, self._look_up(name))
 
 
+def is_sandboxed(frame: types.FrameType) -> bool:
+    """Whether it runs the user's code, not a library's."""
+    return type(frame.f_globals) is _Globals
+
+
 def _contents(holder: Any) -> list[Any]:
     if isinstance(holder, types.CellType):
         return [holder.cell_contents]
@@ -68,7 +74,7 @@ class Sandbox:
     """For one call. `absent` supplies a tensor that was not known to be read."""
 
     def __init__(
-        self, reads: Reads, tensors: Mapping[Path, torch.Tensor], absent: Callable[[Path], torch.Tensor] | None = None
+        self, reads: Reads, tensors: Mapping[Path, Any], absent: Callable[[Path], torch.Tensor] | None = None
     ) -> None:
         self._reads, self._absent = reads, absent
         self._made: dict[Path, Any] = dict(tensors)

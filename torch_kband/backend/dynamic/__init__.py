@@ -1,0 +1,1 @@
+"""Regions and ops whose batch or length changes from call to call."""
