@@ -184,6 +184,12 @@ def test_some_gradients_alone(wanted):
     check(function, make_inputs(function, **SMALL | {"heads": 1}), {"segments": 1, "apart": True}, wanted=wanted)
 
 
+@pytest.mark.parametrize("wanted", [[0], [2]])
+def test_a_walk_with_nothing_to_do_is_left_out(wanted):
+    function = ATTENTION["causal_linear"]
+    check(function, make_inputs(function, **SMALL | {"heads": 1}), SPLIT, wanted=wanted)
+
+
 @pytest.mark.parametrize("given", [[0], [1]])
 def test_an_output_without_a_cotangent(given):
     check(with_row_sums, draw_inputs(with_row_sums, **SMALL | {"heads": 1}), given=given)

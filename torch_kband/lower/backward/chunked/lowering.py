@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from math import prod
 from typing import Any
 
 from torch_kband.formula import build
@@ -24,7 +25,7 @@ from torch_kband.lower.streamed import program_frame
 from torch_kband.lower.writer import KernelDraft, Writer, tile_size
 from torch_kband.tile.builder import named
 from torch_kband.tile.passes import remove_dead_code
-from torch_kband.tile.program import Value, statements
+from torch_kband.tile.program import Store, Value, statements
 
 Job = Callable[[Walks, Course], None]
 
@@ -32,8 +33,8 @@ Job = Callable[[Walks, Course], None]
 _TOGETHER = (
     Schedule("chunked", rows=64, warps=4, stages=3, apart=True),
     Schedule("chunked", rows=64, warps=4, stages=4),
-    Schedule("chunked", rows=128, warps=8, stages=3),
     Schedule("chunked", rows=64, warps=4, stages=3, segments=2),
+    Schedule("chunked", rows=128, warps=8, stages=3),
     Schedule("chunked", rows=128, warps=8, stages=3, segments=2, apart=True, two_trips=True),
 )
 _IN_TURN = (
@@ -43,6 +44,7 @@ _IN_TURN = (
     Schedule("chunked", rows=64, warps=4, stages=3, segments=2),
     Schedule("chunked", rows=128, warps=8, stages=3, segments=2, apart=True),
 )
+_HEADS = 64  # in the whole batch, that these suit. Fewer get up to 4 times the segments
 _LOADED_BYTES = 200 * 1024  # of shared memory, for the chunks in flight
 _STATE_PER_WARP, _LARGEST_STATE = 2048, 2**16
 
@@ -59,6 +61,9 @@ class ChunkedBackward:
         self._features = sum(tile_size(dot.index.extent) for dot in dots)
         if self._features * self._values > _LARGEST_STATE:
             raise Unsupported(f"the state has more than {_LARGEST_STATE:,} entries")
+        operands = [*dots, *(sweep.value for sweep in shape.sweeps if sweep.value)]
+        tiles = (load for operand in operands for load in operand.loads() if len(load.free - set(shape.batch)) > 1)
+        self._itemsize = max((load.tensor.spec.dtype.itemsize for load in tiles), default=2)
         self._kept = self._read_in_reverse(arithmetic)
 
     def _read_in_reverse(self, arithmetic: Arithmetic) -> frozenset[str]:
@@ -71,12 +76,14 @@ class ChunkedBackward:
         return frozenset(x.detail for x in values if x.dtype == "pointer" and x.detail.startswith(KEPT.name))
 
     def starts(self) -> list[Schedule]:
-        return list(dict.fromkeys(map(self._shrunk, _IN_TURN if self._kept else _TOGETHER)))
+        more = max(_HEADS // tile_size(prod(index.extent for index in self._shape.batch)), 1)
+        starts = (replace(start, segments=start.segments * more) for start in (_IN_TURN if self._kept else _TOGETHER))
+        return list(dict.fromkeys(map(self._shrunk, starts)))
 
     def _shrunk(self, schedule: Schedule) -> Schedule:
         """More warps, fewer stages and shorter chunks, until they are likely to fit."""
-        width = (2 if self._narrow else 8) * 2 * (self._features + self._values)
-        state = (2 if self._narrow else 8) * self._features * self._values
+        width = self._itemsize * 2 * (self._features + self._values)
+        state = (2 if self._narrow else 16) * self._features * self._values  # with its copies as an operand
         rows, stages = schedule.rows, schedule.stages
         while rows * width * stages + state > _LOADED_BYTES and rows > 16:
             rows, stages = (rows, stages - 1) if stages > 2 else (rows // 2, stages)
@@ -107,13 +114,13 @@ class ChunkedBackward:
         options = (schedule.warps, schedule.stages, schedule.max_registers)
         if self._kept or schedule.two_trips:
             comment = "Forward in time with the state, for the gradients of what the rows read."
-            function(schedule.segments, [forward]).finish("walk_forward", comment, *options)
+            _finish(function(schedule.segments, [forward]), "walk_forward", comment, options)
             comment = "Back in time with the state's cotangent, for the gradients of what the columns read."
             options = (schedule.side_warps, schedule.side_stages, schedule.side_registers) if self._kept else options
-            function(max(schedule.segments // len(reverse), 1), reverse).finish("walk_back", comment, *options)
+            _finish(function(max(schedule.segments // len(reverse), 1), reverse), "walk_back", comment, options)
         else:
             comment = "Some programs walk back in time with the state's cotangent, the others forward with the state."
-            function(schedule.segments, [*reverse, forward]).finish("walk_both_ways", comment, *options)
+            _finish(function(schedule.segments, [*reverse, forward]), "walk_both_ways", comment, options)
         pull_stages(draft, self._shape, collector)
         collector.finish()
 
@@ -138,6 +145,12 @@ class ChunkedBackward:
             taken = named(writer.tiles("eq", numbers[job], number), f"does_job{number}") if job in numbers else None
             write(walks, replace(course, taken=taken))
         return writer
+
+
+def _finish(writer: Writer, name: str, comment: str, options: tuple[int, int, int | None]) -> None:
+    """Unless none of its gradients is wanted."""
+    if any(isinstance(statement, Store) for statement in statements(writer.tiles.root)):
+        writer.finish(name, comment, *options)
 
 
 def _reverse_jobs(apart: bool) -> list[Job]:

@@ -1,15 +1,13 @@
 """The products that differentiate a product. A tile goes to the tensor cores as it was loaded wherever it can."""
 
+from torch_kband.tile.adjoint import rounded_product
 from torch_kband.tile.builder import Builder
 from torch_kband.tile.program import Axis, Value
 
 
 def product(tiles: Builder, cotangent: Value, operand: Value, axis: Axis, dot: Value) -> Value:
-    """Rounded as the forward `dot` is, except that float16 lacks the range for cotangents."""
-    dtype, precision = ("float32", "tf32") if operand.dtype == "float16" else (operand.dtype, dot.detail)
     sides = [_as_loaded(tiles, side, axis) or (side, None) for side in (cotangent, operand)]
-    left, right = (tiles.cast(tile, dtype) for tile, _ in sides)
-    result = tiles.dot(left, right, axis, precision)
+    result = rounded_product(tiles, sides[0][0], tiles.cast(sides[1][0], operand.dtype), axis, dot)
     for _, scale in sides:
         result = tiles("mul", result, scale) if scale else result
     return result

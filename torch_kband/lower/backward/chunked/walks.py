@@ -86,7 +86,8 @@ class Walks:
 
     def reverse(self, course: Course, job: str, takes: Choice) -> None:
         """For the loaded tiles that the job takes."""
-        empty, carried = self._plain.empty(), {}
+        empty = self._plain.empty()
+        carried: dict[str, str] = {}  # each cotangent's name, and that of its part of the state
         for sweep in self.seeds.results:
             for memory in self._plain.memories[sweep]:
                 names = [memory.name, memory.level if level_has_gradient(sweep, memory.term) else None]
