@@ -1,7 +1,6 @@
 """Calling a kernel on tensors: compiled on a GPU, interpreted on a CPU."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,12 +9,11 @@ from torch_kband.kernel.binding import Call, bind
 from torch_kband.kernel.check import region_tensor_names
 from torch_kband.kernel.errors import KernelError
 from torch_kband.kernel.plan import Kernel
+from torch_kband.kernel.workspace import Workspace
 from torch_kband.region.graph import Region, TensorSpec
 
 if TYPE_CHECKING:
     from torch_kband.kernel.compiler import Loaded
-
-_BUFFER_ALIGNMENT = 512
 
 
 class Runner:
@@ -29,7 +27,8 @@ class Runner:
         self._index = device.index if device.type == "cuda" else -1
         self._inputs = [(spec.strides, spec.shape, spec.dtype, 16 if spec.aligned else 1) for spec in region.inputs]
         self._outputs = [(spec.shape, spec.strides, spec.dtype) for spec in region.output_specs]
-        *self._offsets, self._workspace_bytes = workspace_offsets(buffer.bytes for buffer in self.binding.buffers)
+        buffer_bytes = [buffer.bytes for buffer in self.binding.buffers]
+        *self._offsets, self._workspace_bytes = Workspace(kernel, buffer_bytes).offsets(buffer_bytes)
         if device.type == "cuda":
             self._load()
 
@@ -123,11 +122,6 @@ def interpret_calls(calls: Sequence[Call], sizes: Mapping[str, int], input_count
     ]
     for call in calls:
         interpret(call, memories)
-
-
-def workspace_offsets(buffer_bytes: Iterable[int]) -> list[int]:
-    """All buffers share one allocation. Where each starts in it, and then its size."""
-    return list(accumulate((-(-size // _BUFFER_ALIGNMENT) * _BUFFER_ALIGNMENT for size in buffer_bytes), initial=0))
 
 
 def exact_device(device: torch.device | str) -> torch.device:

@@ -12,9 +12,10 @@ from torch_kband.kernel.binding import GRID_LIMITS, Call, bind
 from torch_kband.kernel.check import ELEMENT_TYPES, jit_functions, region_tensor_names
 from torch_kband.kernel.errors import KernelError
 from torch_kband.kernel.plan import Kernel, Launch
-from torch_kband.kernel.runner import architecture, copy_into, exact_device, interpret_calls, workspace_offsets
+from torch_kband.kernel.runner import architecture, copy_into, exact_device, interpret_calls
 from torch_kband.kernel.sized import SizedKernel, Variant
 from torch_kband.kernel.sizes import Layout, compile_sizes
+from torch_kband.kernel.workspace import Workspace
 from torch_kband.region.family import Family
 from torch_kband.region.graph import Region, TensorSpec
 
@@ -50,10 +51,11 @@ class _Launcher:
 
 
 class _Plan:
-    def __init__(self, kernel: Kernel, names: Sequence[str]) -> None:
+    def __init__(self, kernel: Kernel, usual: Region) -> None:
         self._buffers = [(x.name, compile_sizes(x.shape), ELEMENT_TYPES[x.dtype][1]) for x in kernel.buffers]
-        self.tensors = [*names, *(buffer.name for buffer in kernel.buffers)]
+        self.tensors = [*region_tensor_names(usual), *(buffer.name for buffer in kernel.buffers)]
         self.launchers = [_Launcher(kernel, launch, self.tensors) for launch in kernel.launches]
+        self.workspace = Workspace(kernel, [buffer.bytes for buffer in bind(kernel, usual).buffers])
 
     def add_buffers(self, layouts: Layouts) -> list[int]:
         """Gives their bytes."""
@@ -128,7 +130,7 @@ class SizedRunner:
         return region
 
     def _load(self, variant: Variant) -> _Plan:
-        plan = _Plan(variant.kernel, self._names)
+        plan = _Plan(variant.kernel, self._example(variant.examples[0]))
         for region in map(self._example, variant.examples):
             specs = (*region.inputs, *region.output_specs)
             layouts = {name: Layout(spec.shape, spec.strides) for name, spec in zip(self._names, specs)}
@@ -188,7 +190,7 @@ class SizedRunner:
             x.strides != wanted and any(size > 1 and a != b for size, a, b in zip(x.shape, x.strides, wanted))
             for x, wanted in zip(given.values(), strides)
         ]
-        *offsets, workspace_bytes = workspace_offsets(buffer_bytes)
+        *offsets, workspace_bytes = plan.workspace.offsets(buffer_bytes)
         return _Prepared(strides, copied, tensors[len(given) :], offsets, workspace_bytes, steps)
 
 

@@ -30,9 +30,15 @@ class Drafting(ABC):
     def build(self, schedule: Schedule) -> Kernel:
         return self._draft(schedule).kernel()
 
-    def build_alike(self, schedule: Schedule) -> Kernel:
-        """Laid out so that its text at other sizes differs in numbers only."""
-        return self._draft(schedule).kernel(alike=True)
+    def inner_schedules(self, schedule: Schedule) -> list[Schedule]:
+        return self._draft(schedule).inner_schedules
+
+    def build_alike(self, schedule: Schedule, inner: list[Schedule]) -> Kernel:
+        """So that its text at other sizes, with the same inner schedules, differs in numbers only."""
+        draft = KernelDraft(self._arithmetic(schedule.exact_dots), imposed=inner) if inner else self._draft(schedule)
+        if inner:
+            self._write(draft, schedule)
+        return draft.kernel(alike=True)
 
     def work(self, schedule: Schedule) -> Work:
         cost = self._draft(schedule).cost

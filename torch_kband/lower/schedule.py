@@ -62,7 +62,9 @@ class Space(Protocol):
 class RegionSpace(Space, Protocol):
     region: Region
 
-    def build_alike(self, schedule: Schedule) -> Kernel: ...
+    def inner_schedules(self, schedule: Schedule) -> list[Schedule]: ...
+
+    def build_alike(self, schedule: Schedule, inner: list[Schedule]) -> Kernel: ...
 
     @property
     def length(self) -> int:

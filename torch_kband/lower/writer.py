@@ -7,6 +7,7 @@ from math import prod
 from torch_kband.formula.nodes import Expr, Index, Output, Tensor
 from torch_kband.kernel.plan import Buffer, Kernel, Launch
 from torch_kband.lower.precision import Arithmetic
+from torch_kband.lower.schedule import Schedule
 from torch_kband.region.graph import dtype_name
 from torch_kband.tile.builder import Builder, named
 from torch_kband.tile.passes import Cost, remove_dead_code
@@ -35,6 +36,14 @@ class KernelDraft:
     buffers: list[Buffer] = field(default_factory=list)
     cost: Cost = field(default_factory=Cost)
     sizes: dict[Index, str] = field(default_factory=dict)
+    inner_schedules: list[Schedule] = field(default_factory=list)
+    imposed: Sequence[Schedule] = ()  # the inner schedules of the same kernel at other sizes
+
+    def inner(self, guess: Schedule) -> Schedule:
+        """For a part that is not searched. A guess follows the sizes, so a kernel for many sizes imposes one."""
+        imposed = self.imposed[len(self.inner_schedules) :][:1]
+        self.inner_schedules.append(imposed[0] if imposed and imposed[0].lowering == guess.lowering else guess)
+        return self.inner_schedules[-1]
 
     def learn_sizes(self, *exprs: Expr) -> None:
         """An index that runs over a whole dimension of an input or output has that dimension's length."""

@@ -55,7 +55,7 @@ class Pattern:
             raise Unsupported(f"this schedule gives no kernel at the sizes {samples[0]}")
         self._first = first
         found = {sizes: numbers for sizes in samples if (numbers := self._numbers(sizes)) is not None}
-        if len(found) < len(samples):
+        if not found.keys() >= set(samples[:-1]):  # at an even size, more may be proved
             raise Unsupported("the kernel's structure changes with the sizes")
         rules: dict[tuple[float, ...], Rule] = {}
         columns = list(zip(*found.values()))

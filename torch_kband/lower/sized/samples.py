@@ -5,7 +5,7 @@ import random
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, islice, takewhile
 
 from torch_kband.region.family import Family, Sizes
 
@@ -14,6 +14,7 @@ CEILINGS = ((1_400_000, 4_500), (150_000, 4_500), (19_000, 1_200), (2_400, 300),
 # Many short sequences, or a few long ones. A trace holds no tensor of more than 2**63 bytes, so none has both.
 LOPSIDED = ((9_400, 1_400_000), (1_400_000, 70), (150_000, 19))
 _SHARES = (1.0, 0.87, 0.71, 0.58)  # of a ceiling
+_EVEN_SHARE = 0.79
 _TRIALS = 12
 
 
@@ -38,15 +39,18 @@ def corner(sizes: Sizes, lengths: Sequence[int]) -> Corner:
 
 
 def samples(family: Family, lengths: Sequence[int], ceiling: tuple[int, int]) -> list[Sizes]:
-    """The largest first. The `lengths` rise in the order given, as far as their ranges allow."""
-    found, rng = [], random.Random(0)
-    for share in _SHARES:
+    """The largest first, and last an even one. The `lengths` rise in the order given, as far as their ranges allow."""
+    found, rng = list[Sizes](), random.Random(0)
+    for share in (*_SHARES, _EVEN_SHARE):
         sizes: list[int] = []
         for number, (size, by) in enumerate(zip(family.free, family.multiples)):
             most = ceiling[0] * 0.9 ** lengths[::-1].index(number) if number in lengths else ceiling[1]
             most, least = size.clamped(max(int(most), 2 * size.least)), size.least
             target = least + (most - least) * share * (1.0 if share == 1 else rng.uniform(0.96, 1.0))
-            sizes.append(size.clamped(next(x * by for x in _odd_ones(int(target) // by) if x * by not in sizes), by))
+            # A number such as `size % 2` shows itself only if the samples have no remainder in common.
+            earlier = [other[number] // by for other in found]
+            counts = _odd_ones(int(target) // by) if share != _EVEN_SHARE else _even_ones(int(target) // by, earlier)
+            sizes.append(size.clamped(next(x * by for x in counts if x * by not in sizes), by))
         found.append(tuple(sizes))
     return list(dict.fromkeys(found))
 
@@ -59,6 +63,12 @@ def spread(family: Family, least: Sizes, lengths: Sequence[int], unit: int = 1) 
         tuple(step * (-(-low // step) + rng.randrange(1, 256)) for step, low in zip(steps, least))
         for _ in range(_TRIALS)
     ]
+
+
+def _even_ones(most: int, earlier: Sequence[int]) -> Iterator[int]:
+    doubled = (2 * half for half in takewhile(lambda half: 2 * half <= most, _odd_ones(most // 2)))
+    yield from (value for value in islice(doubled, 16) if math.gcd(*(value - other for other in earlier)) == 1)
+    yield from _odd_ones(most)
 
 
 def _odd_ones(most: int) -> Iterator[int]:

@@ -139,6 +139,6 @@ class SizedSpace:
 
     def _derived(self, schedule: Schedule, sizes: Sizes) -> Numbered | None:
         try:
-            return Numbered.of(self.at(sizes).build_alike(schedule))
+            return Numbered.of(self.at(sizes).build_alike(schedule, self._own.inner_schedules(schedule)))
         except Unsupported:
             return None
