@@ -88,7 +88,7 @@ class Chunk(Products):
         super().__init__(frame, operands)
         self.form, self.schedule, self.careful = form, schedule, careful
         self.rows, self.columns = Axis(ROW, "r", schedule.rows), Axis(COLUMN, "c", schedule.rows)
-        self.keys, self.levels = key_axis(form), schedule.rows.bit_length() - 1
+        self.keys, self.levels = frame.axis(form.key), schedule.rows.bit_length() - 1
         self.frame = frame.at(form.time, block_of(frame.writer, form.time, self.rows, start))
         self.is_coarse = operands.dtype == "bfloat16"
         # Each is 1 or 0, where it can arise at all.

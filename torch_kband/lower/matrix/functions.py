@@ -11,6 +11,7 @@ A function that takes short cuts is followed by a careful twin, whose programs e
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from torch_kband.formula.nodes import Expr, Index
@@ -79,6 +80,10 @@ class Functions:
             axis = Axis(ROW - 1 if self.schedule.transposed and not upright else CHANNEL, "e", dict(grid)[form.value])
             start = writer.tiles("mul", numbers[form.value], axis.size) if axis.size < form.value.extent else None
             places[form.value] = fixed_width(writer, form.value, axis, start)
+        if form.key in numbers:
+            axis = replace(key_axis(form), size=dict(grid)[form.key])
+            places[form.key] = fixed_width(writer, form.key, axis, writer.tiles("mul", numbers[form.key], axis.size))
+            return Frame(writer, places), numbers
         return with_keys(Frame(writer, places), form), numbers
 
     def _chunk(self, frame: Frame, number: Value, careful: bool = False) -> Chunk:

@@ -114,7 +114,7 @@ class Chunked:
     def write(self, draft: KernelDraft, schedule: Schedule) -> None:
         form = self.form
         if self._side:
-            self._side.write(draft, self._side.starts()[0])
+            self._side.write(draft, draft.inner(self._side.starts()[0]))
             for buffer in self.parts.buffers:
                 draft.add_stage_buffer(buffer)
         draft.learn_sizes(*(output.target for output in (*form.outputs, *form.finals)), *form.operands())

@@ -98,10 +98,18 @@ class Shelf(Generic[Key]):
             outer = zero if slot is zero else tiles("mul", slot, writer.blocks(index, size))
             slot = tiles("add", outer, tiles.cast(numbers[index], "int64"))
         for axis in axes:
-            position = frame(self._wide) if self._wide and not axis else tiles.lanes(axis) if axis else zero
+            position = frame(self._wide) if self._wide and not axis else _along(frame, axis) if axis else zero
             offsets = tiles("add", tiles("mul", offsets, self._size(axis)), position)
         start = tiles("add", writer.pointer(tensor), tiles("mul", named(slot, "slot"), tensor.spec.shape[0]))
         return tiles("add", start, offsets)
+
+
+def _along(frame: Frame, axis: Axis) -> Value:
+    """A frame that holds only a block of the axis takes that block of the tile."""
+    for index, place in frame.places.items():
+        if place.axis and place.axis != axis and (place.axis.rank, place.axis.name) == (axis.rank, axis.name):
+            return frame(index)
+    return frame.tiles.lanes(axis)
 
 
 def _role(key: Hashable) -> str:

@@ -17,7 +17,7 @@ from torch_kband.formula.nodes import Expr, Index, Load
 from torch_kband.lower.backward.collector import Collector
 from torch_kband.lower.backward.matrix.gradients import ChunkGradients, key_side, with_values_masked
 from torch_kband.lower.backward.matrix.retreat import Retreat
-from torch_kband.lower.backward.matrix.seeds import Seeds, blocks_apart, slopes_need, tensors_in
+from torch_kband.lower.backward.matrix.seeds import Seeds, slopes_need, tensors_in
 from torch_kband.lower.backward.wiring import Wiring
 from torch_kband.lower.frame import ROW, Frame, State
 from torch_kband.lower.matrix.advance import Advance, state_name
@@ -38,7 +38,10 @@ _Key = tuple[str | int, ...]
 
 
 class BackwardFunctions(Functions):
-    """Of a schedule, `values` are the channels of a walking program, and `side_columns` those of the others."""
+    """Of a schedule, `values` are the channels of a walking program, and `side_columns` those of the others.
+
+    `columns` are the keys of a program that finds their gradients. With `two_trips`, each walk is launched alone.
+    """
 
     def __init__(
         self,
@@ -79,10 +82,11 @@ class BackwardFunctions(Functions):
         else:
             comment = "Half of the programs walk on, keeping the states, and half walk back, keeping their cotangents."
             self._walks("walks", comment, [*grid, (_DIRECTION, 1)], self._there, self._back)
-        if schedule.apart:
-            for side in ("value", "key"):
+        keys = [(self.form.key, schedule.columns)] if schedule.columns < key_axis(self.form).size else []
+        if schedule.apart or keys:
+            for side, blocks in (("value", []), ("key", keys)):
                 comment = f"For every chunk at once, the gradients on the side of the {side}s."
-                self._for_chunks(f"{side}_gradients", comment, partial(self._gradients, side=side))
+                self._for_chunks(f"{side}_gradients", comment, partial(self._gradients, side=side), blocks)
         else:
             self._for_chunks("gradients", "For every chunk at once, the gradients.", self._gradients)
         self._judge()
@@ -96,10 +100,10 @@ class BackwardFunctions(Functions):
             self.unstable.store(chunk.frame, numbers, [("unstable", chunk.unstable)])
 
     def _seeds(self, frame: Frame, numbers: Numbers, function: str) -> Seeds:
-        form, grid = self.form, [*self.batch]
-        grid += [(form.time, self.schedule.rows)] if form.time in numbers else []
-        grid += [(form.value, frame.axis(form.value).size)] if form.value else []
-        return Seeds(frame, form, blocks_apart(grid, numbers), self.wiring, self.collector, function)
+        sizes = {x: place.axis.size if place.axis else 1 for x, place in frame.places.items()}
+        sizes[self.form.time] = self.schedule.rows
+        apart = {index: (number, sizes[index]) for index, number in numbers.items() if index in sizes}
+        return Seeds(frame, self.form, apart, self.wiring, self.collector, function)
 
     def _zeros(self, frame: Frame, *indices: Index) -> list[Value]:
         """A tile for each state, along its value channels and these."""
@@ -179,7 +183,9 @@ class BackwardFunctions(Functions):
             if self.is_coupled:
                 function("transit", [(self.earlier, 1), *self.batch], self.backwards.transit)
 
-    def _for_chunks(self, name: str, comment: str, work: Callable[[Chunk, Seeds, Numbers], None]) -> None:
+    def _for_chunks(
+        self, name: str, comment: str, work: Callable[[Chunk, Seeds, Numbers], None], keys: Grid = ()
+    ) -> None:
         def body(frame: Frame, numbers: Numbers, careful: bool) -> Chunk:
             seeds = self._seeds(frame, numbers, name)
             chunk = self._chunk(seeds.frame, numbers[self.form.time], careful)
@@ -187,9 +193,8 @@ class BackwardFunctions(Functions):
             seeds.settle()
             return chunk
 
-        widest = max(key_axis(self.form).size, self.schedule.side_columns)
-        warps = min(self.schedule.side_warps * max(widest // 64, 1), 8)
-        self._every_chunk(name, comment, self.beside, body, warps, self.schedule.side_registers)
+        warps, registers = self.schedule.side_warps, self.schedule.side_registers
+        self._every_chunk(name, comment, [*keys, *self.beside], body, warps, registers)
 
     def _read(self, chunk: Chunk, seeds: Seeds, numbers: Numbers) -> None:
         frame = chunk.frame
@@ -199,7 +204,8 @@ class BackwardFunctions(Functions):
         self.read_cotangents.store(frame, numbers, kept)
 
     def _gradients(self, chunk: Chunk, seeds: Seeds, numbers: Numbers, side: str | None = None) -> None:
-        frame, of_keys = chunk.frame, tensors_in(key_side(self.form))
+        frame, is_cut = chunk.frame, self.schedule.columns < key_axis(self.form).size
+        of_keys = set() if is_cut else tensors_in(key_side(self.form))
         left, left_back = self.left.tiles(frame, numbers), self.left_back.tiles(frame, numbers)
         prepared, reads = self.prepared.load(frame, numbers), self._cotangents(seeds, frame, numbers)
         gradients = ChunkGradients(chunk, seeds, prepared, left, left_back, reads)

@@ -4,22 +4,24 @@ from collections.abc import Iterator, Mapping
 
 from torch_kband.formula import build
 from torch_kband.formula.build import ONE, ZERO
-from torch_kband.formula.nodes import Const, Expr
+from torch_kband.formula.nodes import Const, Expr, Load
+from torch_kband.lower.backward.matrix.key_gates import CarefulSlopes, QuickSlopes
 from torch_kband.lower.backward.matrix.retreat import Retreat, transposed_product
 from torch_kband.lower.backward.matrix.seeds import Seeds, tensors_in
-from torch_kband.lower.backward.matrix.slopes import Term, slopes_in
+from torch_kband.lower.backward.matrix.slopes import SharedSlopes, Term
 from torch_kband.lower.matrix.advance import state_name
 from torch_kband.lower.matrix.chunk import Chunk
 from torch_kband.lower.matrix.decay import logarithm
-from torch_kband.lower.matrix.form import MatrixForm, MatrixState
+from torch_kband.lower.matrix.form import MatrixForm, MatrixState, Read
 from torch_kband.lower.matrix.preparation import Prepared
 from torch_kband.lower.matrix.stepwise import chooses_zero
 from torch_kband.tile.builder import named
 from torch_kband.tile.program import Value
 
 Left = Mapping[tuple[str | int, ...], Value]  # ("state", number), and ("written", number, write) if that reads it
+_Role = tuple[Expr, Expr, Read | None]  # of a term, without its rows
 
-# A gate's gradient is what passes through it, divided by it. So smaller ones count as this, which lets as good as nothing by.
+# A gate's gradient is what passes through it, divided by it. So smaller gates count as this here.
 _AJAR = Const(2.0**-60)
 
 
@@ -45,6 +47,11 @@ class ChunkGradients:
         self.chunk, self._seeds, self._forward, self._back, self._reads = chunk, seeds, forward, back, reads
         self._states = list(enumerate(chunk.form.states))
         last = {state_name(number): back["state", number] for number, _ in self._states}
+        # All loads come first, so that a program waits for memory only once. Those that go unused are dropped.
+        values = (write.value for _, state in self._states for write in state.writes if write.value)
+        for node in (node for expr in (*values, *key_side(chunk.form)) for node in expr.walk(into_folds=False)):
+            if isinstance(node, Load):
+                chunk.frame(node)
         self._retreat = Retreat(chunk, prepared, last, reads)
 
     def _by_coupled(self, role: str, number: int, position: int, total: Value | None = None) -> Value:
@@ -71,39 +78,46 @@ class ChunkGradients:
                     total = self._by_coupled("mix", number, position, self._retreat.written[number][position])
                     self._seeds.add(self._value(state, write.value), total)
 
-    def _terms(self, number: int, state: MatrixState) -> Iterator[Term]:
+    def _terms(self, number: int, state: MatrixState) -> Iterator[tuple[_Role, Value]]:
         kept = self.chunk.kept
         for name, read in state.reads:
             if name in self._reads:
-                yield Term(read.query, read.scale, kept(self._reads[name]), read)
+                yield (read.query, read.scale, read), kept(self._reads[name])
         for position, write in enumerate(state.writes):
             if read := write.read:
-                yield Term(read.query, read.scale, kept(self._by_coupled("inverse", number, position)), read)
-                yield Term(write.key, ONE, self._forward["written", number, position])
+                yield (read.query, read.scale, read), kept(self._by_coupled("inverse", number, position))
+                yield (write.key, ONE, None), self._forward["written", number, position]
             elif write.value:
-                yield Term(write.key, write.scale, kept(self._value(state, write.value)))
+                yield (write.key, write.scale, None), kept(self._value(state, write.value))
+
+    def _alike(self) -> Iterator[tuple[Expr, list[int], list[Term]]]:
+        """A sum and its normaliser pull against each other, so their cotangents are added before they are rounded."""
+        groups: dict[tuple[Expr, tuple[_Role, ...]], dict[int, list[Value]]] = {}
+        for number, state in self._states:
+            terms = list(self._terms(number, state))
+            groups.setdefault((state.decay, tuple(role for role, _ in terms)), {})[number] = [x for _, x in terms]
+        for (gate, roles), rows in groups.items():
+            yield gate, list(rows), [Term(*role, own) for role, own in zip(roles, zip(*rows.values()))]
 
     def of_keys(self) -> None:
         """Of the queries, keys and gates. Each input's is stored as soon as it is whole."""
-        chunk, seeds = self.chunk, self._seeds
-        terms = {number: list(self._terms(number, state)) for number, state in self._states}
-        awaited: dict[Term | int, set[str]] = {number: tensors_in([state.decay]) for number, state in self._states}
-        awaited |= {term: tensors_in([term.vector, term.scale]) for own in terms.values() for term in own}
-        seeds.settle(set().union(*awaited.values()))
-        for number, state in self._states:
-            log, plain = logarithm(state.decay)
-            ajar, gate = build.where(build.apply("lt", build.apply("abs", plain), _AJAR), _AJAR, plain), state.decay
-            if seeds.is_active(plain):
-                gate = build.mul(build.exp(log), build.where(chooses_zero(plain), ZERO, ajar))
-            first, last = self._forward["state", number], self._back["state", number]
-            slopes = slopes_in(chunk, gate)(chunk, gate, first, last, terms[number])
-            for term, cotangent in slopes.found(seeds.is_active(state.decay)):
+        chunk, seeds, groups = self.chunk, self._seeds, list(self._alike())
+        awaited = [x for gate, _, terms in groups for x in (gate, *(x for t in terms for x in (t.vector, t.scale)))]
+        seeds.settle(tensors_in(awaited))
+        for gate, numbers, terms in groups:
+            log, plain = logarithm(gate)
+            ajar = build.where(build.apply("lt", build.apply("abs", plain), _AJAR), _AJAR, plain)
+            taken = build.mul(build.exp(log), build.where(chooses_zero(plain), ZERO, ajar))
+            kind = SharedSlopes if chunk.form.key not in gate.free else CarefulSlopes if chunk.careful else QuickSlopes
+            first, last = ([left["state", number] for number in numbers] for left in (self._forward, self._back))
+            slopes = kind(chunk, taken if seeds.is_active(plain) else gate, first, last, terms)
+            for term, cotangent in slopes.found(seeds.is_active(gate)):
                 if term:
-                    seeds.add(chunk.times(chunk.keyed(term.vector), chunk.factor(term.scale)), cotangent)
+                    seeds.add(term.scaled(chunk), cotangent)
                 else:
                     tile = chunk.keyed if chunk.keys in cotangent.axes else chunk.stepwise
                     seeds.add(tile(log), cotangent)
                     seeds.add(tile(plain, 1.0), chunk.tiles("div", cotangent, tile(ajar, 1.0)))
-                del awaited[term or number]
-                seeds.settle(set().union(*awaited.values()))
-            awaited.pop(number, None)
+                for expr in (term.vector, term.scale) if term else (gate,):
+                    awaited.remove(expr)
+                seeds.settle(tensors_in(awaited))

@@ -9,6 +9,7 @@ from torch_kband.formula.nodes import Output
 from torch_kband.formula.recurrence import Recurrence
 from torch_kband.lower.backward.collector import Collector
 from torch_kband.lower.backward.matrix.functions import BackwardFunctions
+from torch_kband.lower.backward.matrix.gradients import key_side
 from torch_kband.lower.backward.steps.scanned import ScannedBackward
 from torch_kband.lower.backward.steps.stepped import SteppedBackward
 from torch_kband.lower.backward.wiring import Wiring
@@ -19,15 +20,16 @@ from torch_kband.lower.schedule import Schedule
 from torch_kband.lower.steps.stepped import Stepped
 from torch_kband.lower.writer import KernelDraft, tile_size
 
-_LONG = Schedule("chunked", rows=64, values=64, stages=3, hoist=True, transposed=True, scan_by_dot=True)
-_SHORT = replace(_LONG, rows=32, stages=4, side_warps=2)
+_LONG = Schedule("chunked", rows=64, columns=64, values=64, stages=4, hoist=True, transposed=True, scan_by_dot=True)
+_SHORT = replace(_LONG, rows=32, side_warps=2)
 _STARTS = (
     _LONG,
+    replace(_LONG, columns=32, max_registers=168),
+    replace(_SHORT, side_warps=4, apart=True),
+    replace(_LONG, transposed=False, apart=True, stages=3),
     _SHORT,
-    replace(_LONG, apart=True, transposed=False, max_registers=168),
-    replace(_SHORT, apart=True, side_warps=4),
-    replace(_LONG, side_warps=8, stages=4),
 )
+_FEWEST_SEGMENTS = 8  # each walk is then taken two or three times, and no longer beside the other
 _STATE_BYTES = 64 * 1024  # of one program's part of a state, beside which it holds as much of the cotangent
 _MOST_VALUES = 256
 
@@ -40,7 +42,7 @@ class MatrixBackward:
         self._last_resort = SteppedBackward(form, wiring, arithmetic)
         self.form = matrix = _given(self._forward.form, wiring)
         values, keys = tile_size(matrix.value.extent if matrix.value else 1), tile_size(matrix.key.extent)
-        fitting = _STATE_BYTES // (self._forward.itemsize * keys)
+        self._keys, fitting = keys, _STATE_BYTES // (self._forward.itemsize * keys)
         self._values = min(values, _MOST_VALUES, 1 << (fitting.bit_length() - 1))
         # All value channels add to the cotangent of a state that has none.
         self._is_whole = bool(matrix.value and any(matrix.value not in x.load.free for x in matrix.states))
@@ -49,12 +51,23 @@ class MatrixBackward:
 
     def choices(self) -> Mapping[str, tuple[Any, ...]]:
         choices = {name: x for name, x in self._forward.choices().items() if name not in ("hoist", "sink")}
+        choices["columns"] = tuple(size for size in (16, 32, 64, 128, 256) if size <= self._keys)
         choices |= {"apart": (False, True), "two_trips": (False, True), "side_registers": (None, 168, 128)}
         return choices | ({"values": (self._values,)} if self._is_whole else {})
 
     def starts(self) -> list[Schedule]:
-        choices = self.choices()
-        return list(dict.fromkeys(self._forward.fitted(start, choices) for start in _STARTS))
+        starts = [self._fitted(start) for start in _STARTS]
+        # With more than one query and one key, the tiles of a gate for each key do not fit in the registers.
+        if any(self.form.key in state.decay.free and state.is_coupled for state in self.form.states):
+            starts[:2] = starts[1], starts[0]
+        return list(dict.fromkeys(starts))
+
+    def _fitted(self, start: Schedule) -> Schedule:
+        start, form = self._forward.fitted(start, self.choices()), self.form
+        # Each block of keys would leave a share of the gradient of whatever a sum along all keys reads.
+        has_sums = form.row_values or any(expr.depth for expr in key_side(form))
+        columns = self._keys if has_sums else min(start.columns, self._keys)
+        return replace(start, columns=columns, segments=start.segments if start.segments >= _FEWEST_SEGMENTS else 1)
 
     def write(self, draft: KernelDraft, schedule: Schedule) -> None:
         form, wiring, parts = self.form, self._wiring, self._forward.parts
@@ -64,7 +77,7 @@ class MatrixBackward:
         followed = [buffer.target.tensor for buffer in parts.buffers if buffer.target.kind == "float"]
         if parts.side and parts.buffers:
             side = Stepped(replace(parts.side, outputs=parts.buffers, finals=()), draft.arithmetic)
-            side.write(draft, side.starts()[0])
+            side.write(draft, draft.inner(side.starts()[0]))
             for buffer in parts.buffers:
                 draft.add_stage_buffer(buffer)
         for tensor in followed:
@@ -77,9 +90,9 @@ class MatrixBackward:
         if parts.side:
             cotangents = {**wiring.cotangents, **{tensor.name: collector.total(tensor) for tensor in followed}}
             back = _side_backward(parts.side, Wiring(cotangents, wiring.gradients), draft.arithmetic)
-            back.write(draft, back.starts()[0], collector=collector)
+            back.write(draft, draft.inner(back.starts()[0]), collector=collector)
         collector.finish()
-        self._last_resort.write(draft, self._last_resort.frugal(), skip=functions.is_trusted)
+        self._last_resort.write(draft, draft.inner(self._last_resort.frugal()), skip=functions.is_trusted)
 
 
 def _side_backward(side: Recurrence, wiring: Wiring, arithmetic: Arithmetic) -> SteppedBackward:

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from torch_kband.formula import derivatives, rewrite
-from torch_kband.formula.nodes import Expr, Fold, Index, Load, Output, Reduce
+from torch_kband.formula.nodes import Expr, Fold, Load, Output, Reduce
 from torch_kband.lower.backward.collector import COTANGENT, Apart, Collector
 from torch_kband.lower.backward.tape import Tape, Taping
 from torch_kband.lower.backward.wiring import Wiring
 from torch_kband.lower.frame import Frame
 from torch_kband.lower.matrix.advance import store_outputs
 from torch_kband.lower.matrix.form import MatrixForm
+from torch_kband.tile.builder import named
 from torch_kband.tile.program import Value
 
 
@@ -33,14 +34,16 @@ class _Frame(Taping):
     def store(self, output: Output, only_if: Value | None = None) -> None:
         """Of the programs that would all store one result, the first takes its cotangent."""
         if output.value is not COTANGENT:
-            others = (number for index, (number, _) in self.apart.items() if index not in output.target.free)
+            own = {self.form.key, *output.target.free}  # each block of keys needs the reads' cotangents
+            others = (number for index, (number, _) in self.apart.items() if index not in own)
             only_if = self.tiles.all_of(only_if, *(self.tiles("eq", number, 0) for number in others))
         super().store(output, only_if)
 
     def _reduce(self, fold: Reduce) -> Value:
         """Along the keys if it can be: its loads are then those of the keys, and their cotangents add up on chip."""
         key = self.form.key
-        if fold.op != "sum" or fold.index.extent != key.extent or not fold.free.isdisjoint({key, self.form.value}):
+        is_like_keys = fold.index.extent == key.extent and fold.free.isdisjoint({key, self.form.value})
+        if fold.op != "sum" or not is_like_keys or key in self.apart:
             return super()._reduce(fold)
         return self.tiles.reduce("sum", self.padded(rewrite.opened(fold, key)[1], key, 0.0), self.axis(key))
 
@@ -90,6 +93,8 @@ class Seeds:
     def settle(self, awaited: Collection[str] = (), only_if: Value | None = None) -> None:
         """Stores the gradients of all inputs but the `awaited` ones, so that they leave the registers."""
         tape = self._tape
+        for _, cotangent in tape.adjoint.pull(self._operands, [load for load in tape.loads if len(load.axes) < 2]):
+            _pin_sums(cotangent)
         for with_results in (True, False):
             names = {x: load.tensor.name for x, (_, load) in tape.loads.items() if x not in self._settled}
             ready = [x for x, name in names.items() if name not in awaited]
@@ -101,5 +106,10 @@ class Seeds:
                 tape.collector.store(frame, load, cotangent, self._apart, (self._function, self._count[load]), only_if)
 
 
-def blocks_apart(grid: Iterable[tuple[Index, int]], numbers: Mapping[Index, Value]) -> Apart:
-    return {index: (numbers[index], size) for index, size in grid}
+def _pin_sums(value: Value) -> None:
+    """A value with a name is computed where it was made, so the tile that it sums need not wait for a later use."""
+    if value.op == "reduce":
+        named(value, "d_factor")
+    elif "float" in value.dtype and not value.hint:
+        for arg in value.args:
+            _pin_sums(arg)
