@@ -131,7 +131,7 @@ def test_one_kernel_is_right_at_every_size(function):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("function", [growing_window, decayed, leaky])
+@pytest.mark.parametrize("function", [growing_window, decayed, leaky, corrected])
 def test_one_backward_kernel_is_right_at_every_size(function):
     forward, make = family_and_inputs(function, gradients=True)
 
@@ -140,7 +140,7 @@ def test_one_backward_kernel_is_right_at_every_size(function):
 
     space = sized_space(forward.mapped(lambda region: gradient(region).region))
     runner = runner_of(space)
-    for sizes in [(3, 2), (1, 65), *([] if function is leaky else [(1, 128)])]:
+    for sizes in [(3, 2), (1, 65), *([] if function in LOOPS else [(1, 128)])]:
         inputs, own = make(*sizes), gradient(forward.at(sizes))
         cotangents = [torch.randn(spec.shape) for spec in own.forward.output_specs]
         assert_matches(runner(*inputs, *cotangents), true_gradients(function, inputs, own, cotangents))
@@ -195,7 +195,7 @@ def test_any_strides_and_alignment_are_taken(causal_space, monkeypatch):
 
     runner, copies, copy_into = runner_of(causal_space), [], sized_runner.copy_into
     monkeypatch.setattr(sized_runner, "copy_into", lambda target, values: copies.append(copy_into(target, values)))
-    q, k, v = qkv(2, 5)
+    q, _, v = qkv(2, 5)
     assert_right(runner, causal, [q, torch.randn(2, 40, 16)[:, :5], v[:1].expand(2, 5, 16)])
     assert not copies  # a slice of a longer cache is read in place
     odd_gaps, unaligned = torch.randn(2, 83)[:, :80].view(2, 5, 16), torch.randn(161)[1:].view(2, 5, 16)
@@ -261,3 +261,15 @@ def test_a_fitted_number_is_right_at_small_sizes(seed):
     for rule in rules:
         text = fitter.integer({at: rule(*at) for at in large}, lambda at, rule=rule: rule(*at))
         assert [fitter.value(text, (3, t)) for t in range(1, 210)] == [rule(3, t) for t in range(1, 210)], text
+
+
+@pytest.mark.gpu
+def test_the_last_rows_of_more_than_two_billion_elements_are_right():
+    def make(batch, time):
+        return [x.bfloat16() for x in qkv(batch, time, 64)]
+
+    cuda = torch.device("cuda")
+    space = sized_space(family_of(causal, make, BATCH_AND_TIME, (2, 9), device=cuda), cuda)
+    x = torch.randn(2**18, 131, 64, dtype=torch.bfloat16, device=cuda).mul_(0.25)
+    [result] = runner_of(space, device=cuda)(x, x, x)
+    assert_matches(result[-2:], causal(*[x[-2:].double()] * 3), torch.bfloat16)

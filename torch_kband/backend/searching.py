@@ -62,6 +62,9 @@ def search_region(
     store, key = Store(settings.cache_dir), (region.key, fingerprint(device))
     journal, llm = Journal(store.journal_path(*key)), effort(settings, region.key)
     task = Task(region, device, real_inputs, brief.other_lengths, tuple(inductor_options.items()))
+    priors = store.priors_path(key[1])
+    if region.gradient:  # its lowerings have the same names, and other moves pay
+        priors = priors.with_stem(f"{priors.stem}-backward")
     known = list(_written_before(store.kernels(*key), brief))
     # A derived kernel beats Inductor and eager alike by far. A written one may fall between them.
     with Gate(task, baseline_seconds=PATIENT_BASELINE_SECONDS if settings.uses_llm or known else None) as gate:
@@ -79,7 +82,7 @@ def search_region(
             brief=brief if settings.uses_llm else None,
             known=known,
             journal=journal,
-            priors=Priors(store.priors_path(key[1])),
+            priors=Priors(priors),
             profile=settings.profiler,
         )
     if settings.dump_dir:

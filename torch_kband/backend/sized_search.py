@@ -55,7 +55,8 @@ def search_family(request: Request, family: Family) -> Entry:
         raise Kept(Cause.TOO_SMALL, f"its tensors have fewer than {LEAST_ENTRIES:,} entries at the sizes {space.tuned}")
     checked = checked_sizes(space, device)
     if (real := request.real_inputs()) is not None and space.tuned != family.traced:
-        real = drawer_for(region, [x.detach().to(device) for x in real], device).draw(Draw.FRESH)
+        real = [x.detach().to(device) for x in real[: len(graph.inputs)]]
+        real = drawer_for(graph, real, device).draw(Draw.FRESH)
     others = tuple(_region(family, sizes) for sizes in checked[1:])
     with Gate(Task(region, device, real, others, tuple(request.inductor_options.items()))) as gate:
         del real
