@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from benchmarks.workloads import attention, recurrence
 from tests.gradient_checks import cotangents_for, gradient_of
 from torch_kband.kernel.template import parse_template
+from torch_kband.lower.derive import derive
 from torch_kband.measure import blocks, gradient_plans
 from torch_kband.measure.catalogue import Draw
 from torch_kband.measure.client import Gate
@@ -181,7 +182,7 @@ def test_a_kink_may_fall_either_way_within_rounding_but_its_slope_counts():
     assert Draw.FRESH.value in faults(region, inputs, kernel(0.1))
 
 
-def test_ties_in_eager_excuse_nothing_and_exact_ties_go_as_in_torch():
+def test_ties_that_only_eager_has_need_no_copying_and_exact_ones_go_as_in_torch():
     inputs = normal((8, 64, 16), (8, 64, 16), dtype=torch.bfloat16)
     region = gradient_of(lambda q, k: (q @ k.mT).amax(-1), inputs).region
     assert faults(region, inputs, lambda region, xs: run(region, xs, torch.float32)) == {}
@@ -308,3 +309,19 @@ def test_the_gate_on_written_backward_kernels(device):
         assert (time is not None) == (device == "cuda")
         assert "out1 has RMS error" in gate.verdict(wrong).fault
         assert "no atomics" in gate.check(atomic).fault
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["forgetting", "gated"])
+def test_a_derived_backward_kernel_wins_its_race(name):
+    """The memory limit makes the attention's truth come in slices. The loop is too long for Inductor."""
+    inputs = normal(*[(2, 4, 1024, 32)] * 3, dtype=torch.bfloat16, device="cuda") + normal((2, 4, 1024), device="cuda")
+    inputs[3] = F.logsigmoid(inputs[3] + 3)
+    function = attention.forgetting
+    if name == "gated":
+        function, inputs[3] = recurrence.gated_linear, inputs[3][..., None].repeat(1, 1, 1, 32)
+    space = derive(gradient_of(function, inputs).region)
+    with Gate(Task(space.region, inputs[0].device, inputs), workers=4, memory_limit=1 << 29) as gate:
+        verdict = gate.verdict(space.build(space.starts()[0]))
+    assert verdict.fault is None and verdict.wins
+    assert verdict.baseline == ("inductor" if name == "forgetting" else "lower bound")

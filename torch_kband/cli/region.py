@@ -81,16 +81,16 @@ def submit(
     except (OSError, ValueError) as error:
         fail(f"{file} {files.cause(error)}")
     named = _KEY_LINE.search(text)
-    with _bench(_chosen(key or (named and named[1]), must_be_alone=True)) as bench:
+    with _bench(note := _chosen(key or (named and named[1]), must_be_alone=True)) as bench:
         submission = bench.submit(code_in(text) or text)
     if as_json:
         print_json(asdict(submission))
     else:
-        typer.echo("\n".join(_lines(submission)))
+        typer.echo("\n".join(_lines(submission, bool(note.region.gradient))))
     raise typer.Exit(0 if submission.cached else CHECK_FAILED)
 
 
-def _lines(submission: "Submission") -> Iterator[str]:
+def _lines(submission: "Submission", is_backward: bool) -> Iterator[str]:
     verdict = submission.verdict
     if verdict.fault:
         yield f"Refused: {verdict.fault}"
@@ -101,6 +101,7 @@ def _lines(submission: "Submission") -> Iterator[str]:
     yield submission.digest or ""
     if verdict.milliseconds and verdict.baseline_milliseconds:
         rival = f"{verdict.baseline_milliseconds:.4g} ms for {verdict.baseline}"
+        rival += ", forward and backward together" * is_backward
         yield f"Whole call: {verdict.milliseconds:.4g} ms, against {rival}."
     if submission.rival_milliseconds:
         yield f"The kernel that was in the cache has a GPU time of {submission.rival_milliseconds:.4g} ms."

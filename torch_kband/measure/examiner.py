@@ -121,10 +121,10 @@ class Examiner(Session):
             arena.launch()
             arena.check_bounds()
             arena.check_written()
-            error = case.check(arena.outputs)
             if self.on_gpu and case.region.gradient:
                 arena.check_repeatable()
-            return error
+            self._blame(False)  # the comparison may run further references, which take long
+            return case.check(arena.outputs)
 
     def _time(self, kernel: Kernel, case: Case) -> Reply:
         with self._running(f"a later call on {case.name}"):

@@ -49,26 +49,34 @@ class GradientReference:
     def __init__(
         self, plan: Whole, inputs: Tensors, roles: Sequence[Role], usual: Usual, real: bool, hard: bool, ties: Ties
     ) -> None:
+        # The runs do not refer to this object: a cycle would keep the tensors of a finished case in memory.
+        runs, is_loop = _Runs(plan, inputs, roles, usual, hard, ties), bool(plan.gradient.forward.loops)
+        self.truths = runs.truths
+        if is_loop and not real and any(map(diverges, self.truths)):
+            raise Unusable("the recurrence or its gradient diverges, or is not defined")
+        self.expected: dict[int, ExpectedGradient] = {}
+        self.dropped: dict[int, str] = {}
+        for number in (n for n, truth in enumerate(self.truths) if truth.numel()):
+            try:
+                self.expected[number] = ExpectedGradient(partial(runs.expect, number), partial(runs.excused, number))
+            except Unusable as reason:
+                if is_loop and not hard:
+                    raise
+                self.dropped[number] = str(reason)
+        runs.others.pop(False, None)  # a case may be kept for long
+        if self.dropped and not self.expected:
+            raise Unusable(next(iter(self.dropped.values())))
+
+
+class _Runs:
+    def __init__(
+        self, plan: Whole, inputs: Tensors, roles: Sequence[Role], usual: Usual, hard: bool, ties: Ties
+    ) -> None:
         self._plan, self._inputs, self._roles, self._usual = plan, inputs, roles, usual
         self._hard, self._ties, self._forward = hard, ties, plan.gradient.forward
         self._specs = plan.gradient.region.output_specs
         self.truths = self._exact()
-        if self._forward.loops and not real and any(map(diverges, self.truths)):
-            raise Unusable("the recurrence or its gradient diverges, or is not defined")
-        self.expected: dict[int, ExpectedGradient] = {}
-        self.dropped: dict[int, str] = {}
-        self._runs: dict[bool, Tensors] = {}
-        for number in (n for n, truth in enumerate(self.truths) if truth.numel()):
-            try:
-                plain = partial(self._expect, number)
-                self.expected[number] = ExpectedGradient(plain, partial(self._excused, number))
-            except Unusable as reason:
-                if self._forward.loops and not hard:
-                    raise
-                self.dropped[number] = str(reason)
-        self._runs.pop(False, None)  # a case may be kept for long
-        if self.dropped and not self.expected:
-            raise Unusable(next(iter(self.dropped.values())))
+        self.others: dict[bool, Tensors] = {}  # by whether they are eager's
 
     def _run(
         self, inputs: Tensors, widen: torch.dtype | None, disturb: Disturbance | None = None, tip: bool = False
@@ -83,15 +91,15 @@ class GradientReference:
 
     def _other(self, number: int, eager: bool) -> torch.Tensor:
         """Eager's gradient, or that in float32: on a hard draw, for inputs that are one rounding off."""
-        if eager not in self._runs:
+        if eager not in self.others:
             forward, inputs = self._forward, self._inputs
             if self._hard and not eager:
                 inputs = [*nudged(forward, inputs, self._roles), *inputs[len(self._roles) :]]
             found = self._run(inputs, None if eager else torch.promote_types(forward.precision, torch.float32))
-            self._runs[eager] = [x.to(spec.dtype) if eager else x for x, spec in zip(found, self._specs)]
-        return self._runs[eager][number]
+            self.others[eager] = [x.to(spec.dtype) if eager else x for x, spec in zip(found, self._specs)]
+        return self.others[eager][number]
 
-    def _expect(self, number: int, terms: torch.Tensor | None = None, leeway: torch.Tensor | None = None) -> Expected:
+    def expect(self, number: int, terms: torch.Tensor | None = None, leeway: torch.Tensor | None = None) -> Expected:
         eager, single = self._other(number, eager=True), partial(self._other, number, eager=False)
         dtype = self._specs[number].dtype
         # A NaN from autograd is mostly 0 times infinity in a masked place, which a kernel may well leave out.
@@ -104,7 +112,7 @@ class GradientReference:
             expected.calibrate(eager, single())
         return expected
 
-    def _excused(self, number: int, plain: Expected | None) -> Expected:
+    def excused(self, number: int, plain: Expected | None) -> Expected:
         truth = _finite(self.truths[number])
         terms, usual = self._terms[number], self._usual(number, truth)
         if truth.numel() >= _FEW and terms.norm() <= _CANCELLING * truth.norm():
@@ -113,7 +121,7 @@ class GradientReference:
         if plain and leeway is None and not terms.any():
             return plain
         try:
-            return self._expect(number, terms, leeway)
+            return self.expect(number, terms, leeway)
         except Unusable:
             if plain is None:
                 raise
