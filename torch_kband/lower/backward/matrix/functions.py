@@ -195,6 +195,8 @@ class BackwardFunctions(Functions):
 
         warps, registers = self.schedule.side_warps, self.schedule.side_registers
         self._every_chunk(name, comment, [*keys, *self.beside], body, warps, registers)
+        if not self.draft.functions[-1].parameters:  # none of its gradients is wanted
+            del self.draft.functions[-1], self.draft.launches[-1]
 
     def _read(self, chunk: Chunk, seeds: Seeds, numbers: Numbers) -> None:
         frame = chunk.frame

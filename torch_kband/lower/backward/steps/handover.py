@@ -41,7 +41,7 @@ class Handover:
             (load, index, _), tile = group, next(iter(entries.values()))
             is_spread = len(tile.axes) > len(frame.axes(load.free - {index}))
             if index:
-                zero = tiles.broadcast(0.0, tile.axes)
+                zero = tiles.make("full", (tiles.value(0.0),), tile.axes, "float32")  # a bare number cannot be joined
                 tile = tiles.stacked([entries.get(n, zero) for n in range(_axis(index).size)], _axis(index))
             if is_spread or (load in rows and tile.axes and is_contiguous(load, time)):
                 self._rows[group][step.places[time].offset] = tile
