@@ -1,7 +1,7 @@
 """The cases of one task: which draws at which lengths, each with its reference."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -63,6 +63,20 @@ def _check(reference: Mapping[int, Judged], outputs: Sequence[torch.Tensor]) -> 
         except Fault as fault:
             raise Fault(f"out{number} {fault}") from None
     return max(errors, default=0.0)
+
+
+def tie_orders(region: Region) -> list[Ties]:
+    return list(Ties) if depends_on_ties(opened(region).region) else [Ties.AS_TORCH]
+
+
+@contextmanager
+def unusable_if_eager_raises() -> Iterator[None]:
+    try:
+        yield
+    except (IndexError, RuntimeError) as error:
+        if isinstance(error, torch.OutOfMemoryError) or "CUDA" in str(error):
+            raise
+        raise Unusable(f"eager raises {type(error).__name__}: {error}") from None
 
 
 class Cases:
@@ -152,16 +166,11 @@ class Cases:
         if drawer not in self._too_large:
             first, *others = (
                 partial(whole_reference, region, inputs, drawer.roles, real, draw in HARD, ties)
-                for ties in (Ties if depends_on_ties(opened(region).region) else [Ties.AS_TORCH])
+                for ties in tie_orders(region)
             )
-            try:
+            with suppress(torch.OutOfMemoryError), unusable_if_eager_raises():
                 return Case(name, region, inputs, first(), tuple(others))
-            except torch.OutOfMemoryError:
-                self._too_large.add(drawer)
-            except (IndexError, RuntimeError) as error:
-                if "CUDA" in str(error):
-                    raise
-                raise Unusable(f"eager raises {type(error).__name__}: {error}") from None
+            self._too_large.add(drawer)
         if draw in HARD or region.loops:
             raise GateError(f"the truth for {name} does not fit in memory")
         try:

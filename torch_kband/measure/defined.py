@@ -91,9 +91,7 @@ def run_defined(
     is_large = region.loops and PEAK_MARGIN * peak_bytes(region, widen) > available_bytes(inputs[0].device)
     if is_large and (pieces := pieces_of(region, inputs[0].device)):
         return pieces.run(inputs, lambda piece, parts, loop: run(piece, parts, widen, operator_of, loop), run_loop)
-    # On this thread, a backward pass is captured in a CUDA graph as any other launches are.
-    with torch.autograd.set_multithreading_enabled(False):
-        return run(region, inputs, widen, operator_of, run_loop)
+    return run(region, inputs, widen, operator_of, run_loop)
 
 
 def _is_guarded(region: Region, step: Step) -> bool:

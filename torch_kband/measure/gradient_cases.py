@@ -1,24 +1,21 @@
 """The cases of a backward kernel: the draws of the forward region, each with cotangents."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 import torch
 
-from torch_kband.measure.cases import Case, Cases
+from torch_kband.measure.cases import Case, Cases, tie_orders, unusable_if_eager_raises
 from torch_kband.measure.catalogue import Draw
-from torch_kband.measure.choices import depends_on_ties
 from torch_kband.measure.cotangents import cotangent_draws, cotangents
-from torch_kband.measure.defined import Ties
 from torch_kband.measure.draws import HARD, Drawer
 from torch_kband.measure.gradient_plans import Whole, plan_for
 from torch_kband.measure.gradient_reference import GradientReference
 from torch_kband.measure.loop_cases import LoopCases
-from torch_kband.measure.opened import opened
 from torch_kband.measure.protocol import GateError, Task
 from torch_kband.measure.roles import GATES
-from torch_kband.measure.tolerance import Unusable
 from torch_kband.region.graph import Region
 
 _FORGETTING = (Draw.STRONG, Draw.EXTREME, Draw.FLIPPED, Draw.RESETS)
@@ -33,7 +30,8 @@ _WHEN_VERY_LONG = (Draw.WEAK, Draw.RESETS)
 class GradientCases(Cases):
     def __init__(self, task: Task, memory_limit: int | None) -> None:
         self._regions = {region.forward: region for region in (*task.other_lengths, task.region)}
-        self._plans: dict[Region, Whole | None] = {}
+        self._plans: dict[Region, Whole] = {}
+        self._rooms: dict[Region, float] = {}  # the bytes that each plan was made for
         self._fresh: dict[Region, dict[int, torch.Tensor]] = {}  # the sizes of the gates' gradients
         self._sizes: dict[int, float] = {}  # the RMS of each gradient, on the first draw
         self._unjudged: dict[int, str] | None = None  # the gradients that no draw has told of yet, and why
@@ -71,31 +69,38 @@ class GradientCases(Cases):
         return self._regions[region]
 
     def _fits(self, region: Region) -> bool:
+        return self._replan(region, self._bytes_for_truth(region))
+
+    def _replan(self, region: Region, room: float) -> bool:
         gradient = self._checked(region).gradient
         assert gradient
-        self._plans[region] = plan_for(gradient, self._bytes_for_truth(region), self._device)
-        return self._plans[region] is not None
+        if plan := plan_for(gradient, room, self._device):
+            self._plans[region], self._rooms[region] = plan, room
+        return plan is not None
 
     def _judged(self, drawer: Drawer, draw: Draw, inputs: list[torch.Tensor], name: str) -> Case:
-        region, plan, name = self._checked(drawer.region), self._plans[drawer.region], self._with_shapes(name, drawer)
-        assert plan
-        if draw in cotangent_draws(region):  # under weak decay, the last token's cotangent reaches the first
+        forward, name = drawer.region, self._with_shapes(name, drawer)
+        if draw in cotangent_draws(self._checked(forward)):  # so that the last token's cotangent reaches the first
             inputs = drawer.draw(Draw.WEAK if Draw.WEAK in drawer.variations() else Draw.FRESH)
+        while True:
+            torch.cuda.empty_cache()  # nothing else frees the memory of past CUDA graphs, and a capture cannot
+            with suppress(torch.OutOfMemoryError):
+                return self._planned(drawer, draw, inputs, name)
+            # Other processes have taken memory since the plan was made.
+            if not self._replan(forward, min(self._rooms[forward] / 2, self._bytes_for_truth(forward))):
+                raise GateError(f"the true gradients for {name} do not fit in memory")
+
+    def _planned(self, drawer: Drawer, draw: Draw, inputs: list[torch.Tensor], name: str) -> Case:
+        region, plan = self._checked(drawer.region), self._plans[drawer.region]
         seeds = cotangents(region, draw, self._device)
         plan.restrict(seeds)
         inputs, usual = [*inputs, *seeds], partial(self._usual, drawer.region, draw)
         first, *others = (
             partial(GradientReference, plan, inputs, drawer.roles, usual, draw is Draw.REAL, draw in HARD, ties)
-            for ties in (Ties if depends_on_ties(opened(drawer.region).region) else [Ties.AS_TORCH])
+            for ties in tie_orders(drawer.region)
         )
-        try:
+        with unusable_if_eager_raises():
             reference = first()
-        except torch.OutOfMemoryError:
-            raise GateError(f"the true gradients for {name} do not fit in memory") from None
-        except (IndexError, RuntimeError) as error:
-            if "CUDA" in str(error):
-                raise
-            raise Unusable(f"eager raises {type(error).__name__}: {error}") from None
         self._note(drawer, draw, plan, reference)
         as_right = tuple(partial(lambda make: make().expected, make) for make in others)
         return Case(name, region, inputs, reference.expected, as_right)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch_kband.measure.footprint import is_view
 from torch_kband.measure.roles import Flow
+from torch_kband.region.activity import sources_of
 from torch_kband.region.graph import PRODUCTS, Loop, Region
 
 _OPERATIONS_A_SECOND = 10  # that Inductor compiles, the worker's start included
@@ -26,8 +27,10 @@ def steps_compiled_in(region: Region, seconds: float) -> int:
 def overhead_milliseconds(region: Region, options: Mapping[str, Any]) -> float:
     """What a whole call takes at least, however small its tensors are."""
     launches = views = 0.0
+    active = sources_of(region.forward, region.gradient.wanted if region.gradient else ())
     for loop in region.forward.loops:
         rows, products = _stateful_counts(loop)
+        rows += sum(bool(active[ref.number]) for ref in set(loop.sequences))  # each has a row of gradients
         rows *= loop.length > options.get("max_pointwise_cat_inputs", _JOINED_AT_MOST)
         products *= not any(options.get(name) for name in _FUSING_PRODUCTS)
         launches += loop.length * max(rows / options.get("max_fusion_size", _FUSED_AT_MOST), min(products, 1))
