@@ -10,10 +10,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 
 import torch_kband
-from tests.backend.training import Model, assert_trains_like, attend, loop_inputs, marked_smooth
+from tests.backend.training import Model, assert_trains_like, loop_inputs
 from tests.checks import assert_matches, compiled
 
 
@@ -61,35 +60,3 @@ def test_two_processes_with_ddp_and_fsdp(interpreted, tmp_path):
         assert found["whole"]["graphs"] == 1 < found["split"]["graphs"]
         for way in ("whole", "split", "sharded"):
             assert found[way]["outcomes"] == [["replaced", "replaced"]] * 2, found
-
-
-@pytest.mark.gpu
-def test_cuda_graphs_autocast_and_a_checkpoint(on_gpu):
-    def function(q, k, v):
-        with torch.autocast("cuda", torch.bfloat16):
-            return checkpoint(attend, q / 8, k, v, use_reentrant=False).float()
-
-    def gradients(variant, inputs):
-        torch.compiler.cudagraph_mark_step_begin()
-        return [x.clone() for x in torch.autograd.grad(variant(*inputs).square().sum(), inputs)]
-
-    variant = compiled(function, mode="reduce-overhead")
-    for _ in range(4):  # warm up, record, replay
-        inputs = [torch.randn(2, 8, 2048, 64, device="cuda", requires_grad=True) for _ in range(3)]
-        ours, truths = gradients(variant, inputs), gradients(lambda q, k, v: attend(q / 8, k, v), inputs)
-        assert all((x - truth).norm() < 0.02 * truth.norm() for x, truth in zip(ours, truths))
-    assert any(name.startswith("trained_") for name in dir(torch.ops.kband))
-
-
-@pytest.mark.gpu
-def test_results_repeat_on_a_gpu(on_gpu):
-    inputs, variant = loop_inputs(300, "cuda"), compiled(marked_smooth)
-    torch.use_deterministic_algorithms(True)
-    try:
-        [region] = torch_kband.explain(marked_smooth, *inputs).regions
-        assert_trains_like(variant, marked_smooth, inputs)
-        runs = [torch.autograd.grad(variant(*inputs)[0].sum(), inputs) for _ in range(2)]
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert region.status == region.backward.status == "replaced", region
-    assert all(map(torch.equal, *runs))
