@@ -14,7 +14,7 @@ DEVICE = "cuda"
 
 
 def scores(q, k, v):
-    weights = (q @ k.mT / 8).tanh() * 4
+    weights = (q @ k.transpose(2, 3) / 8).tanh() * 4
     later = torch.ones_like(weights[0, 0], dtype=torch.bool).triu(1)
     return weights.masked_fill(later, -torch.inf).softmax(-1) @ v
 
