@@ -15,6 +15,7 @@ import pytest
 from torch_kband.cache import database, record
 from torch_kband.cache.entry import Entry, Loss
 from torch_kband.cache.fingerprint import Fingerprint
+from torch_kband.cache.record import Record
 from torch_kband.cache.store import CacheError, Store
 from torch_kband.kernel.plan import Buffer, Kernel, Launch
 from torch_kband.settings import Settings
@@ -119,12 +120,12 @@ def test_options_that_are_not_json_match_in_another_process(store):
 
 
 def test_damaged_text_never_gives_another_entry():
-    text, rng = record.encode(REGION, GPU, [WIN]).encode(), random.Random(0)
+    text, rng = record.encode(whole := Record(REGION, GPU, [WIN])).encode(), random.Random(0)
     for _ in range(500):
         at = rng.randrange(len(text))
-        assert record.decode(text[:at], REGION, GPU) == []
-        assert record.decode(text[:at] + rng.randbytes(1) + text[at + 1 :], REGION, GPU) in ([], [WIN])
-    assert record.decode(text, "cd" * 32, GPU) == []
+        assert record.decode(text[:at], KEY) is None
+        assert record.decode(text[:at] + rng.randbytes(1) + text[at + 1 :], KEY) in (None, whole)
+    assert record.decode(text, record.record_key("cd" * 32, GPU)) is None
 
 
 class Tripwire:
@@ -150,7 +151,7 @@ def test_a_newer_format_is_left_alone(store):
     assert store.get(REGION, GPU) is None
     with pytest.raises(CacheError, match="newer release"):
         store.put(REGION, GPU, WIN)
-    assert database.read(store.folder, KEY) == newer.encode()
+    assert [row.text for row in store.rows()] == [newer.encode()]
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"junk" * 999, lambda data: data[:5000]])
@@ -159,7 +160,7 @@ def test_a_damaged_database_is_reported_then_set_aside(store, damage):
     path = store.folder / "cache.db"
     damaged = damage(path.read_bytes())
     path.write_bytes(damaged)
-    with pytest.raises(CacheError, match=r"cannot read.*database"):
+    with pytest.raises(CacheError, match=r"database.*is damaged"):
         store.get(REGION, GPU)
     store.put(REGION, GPU, WIN)
     assert store.get(REGION, GPU) == WIN

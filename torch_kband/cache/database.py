@@ -1,45 +1,80 @@
 """diskcache without pickle, value files, eviction or long waits. All use of its internals is here."""
 
+import shutil
 import sqlite3
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import diskcache
 from diskcache.core import DBNAME, MODE_RAW
 from filelock import FileLock
 
+from torch_kband.cache.salvage import table_rows
+
 BUSY_SECONDS = 2.0
 WRITER_SECONDS = 15.0
+# SQLite's words for faults that lie outside the file. Python has their codes only from 3.11.
+_NO_DAMAGE = ("locked", "locking", "disk is full", "readonly", "disk I/O", "unable to open", "interrupted")
+_AFTER_ANY_KEY = "\U0010ffff"
+
+Changes = Mapping[str, str | None]  # None deletes a row
 
 
-def read(folder: Path, key: str) -> bytes | None:
+class Damaged(Exception):
+    """The file is no sound database. `salvaged` gives what is left of it."""
+
+
+class Row(NamedTuple):
+    key: str
+    text: bytes
+    written: float  # seconds since 1970
+
+
+def rows(folder: Path, prefix: str = "", containing: bytes = b"", most: int | None = None) -> list[Row]:
     """Opening a `diskcache.Cache` writes to it. A plain query is quicker, and works in a read-only folder."""
-    if not (folder / DBNAME).exists():
-        return None
-    # "rw" falls back to reading where it must, and elsewhere can roll back what a killed writer left.
-    with closing(sqlite3.connect(f"{(folder / DBNAME).as_uri()}?mode=rw", uri=True, timeout=BUSY_SECONDS)) as database:
-        if database.execute("SELECT 1 FROM sqlite_master WHERE name = 'Cache'").fetchone() is None:
-            return None  # the first writer is still setting it up
-        query = "SELECT CAST(value AS BLOB) FROM Cache WHERE key = ? AND raw = 1 AND mode = ?"
-        row = database.execute(query, (key, MODE_RAW)).fetchone()
-    return row and row[0]
+    query = (
+        "SELECT CAST(key AS BLOB), CAST(value AS BLOB), CAST(store_time AS REAL) FROM Cache"
+        " WHERE key >= ? AND key < ? AND raw = 1 AND mode = ? AND instr(CAST(value AS BLOB), ?) ORDER BY key LIMIT ?"
+    )
+    found = _query(folder, query, prefix, prefix + _AFTER_ANY_KEY, MODE_RAW, containing, -1 if most is None else most)
+    return [Row(key.decode(errors="replace"), text, written or 0.0) for key, text, written in found]
 
 
-def update(folder: Path, key: str, change: Callable[[bytes | None], str]) -> None:
-    """Replace a value by a function of it, one writer at a time. A damaged database is set aside."""
+def salvaged(folder: Path, prefix: str = "", containing: bytes = b"", most: int | None = None) -> list[Row]:
+    """As `rows`, for a damaged file."""
+    found = []
+    for columns in table_rows((folder / DBNAME).read_bytes()):
+        match columns:
+            case [_, bytes(key), _, written, _, _, _, _, _, _, _, bytes(text)] if containing in text:
+                found.append(Row(key.decode(errors="replace"), text, written if isinstance(written, float) else 0.0))
+    latest = {row.key: row for row in sorted(found, key=lambda row: row.written) if row.key.startswith(prefix)}
+    return sorted(latest.values())[:most]
+
+
+def check(folder: Path) -> None:
+    """Reads the whole file, and raises `Damaged` also for flaws that a look-up would take for a miss."""
+    for (verdict,) in _query(folder, "PRAGMA integrity_check(1)"):
+        if verdict != "ok":
+            raise Damaged(" ".join(str(verdict).split()))
+
+
+def update(folder: Path, change: Callable[[Callable[..., list[Row]]], Changes], thorough: bool = False) -> None:
+    """Make all changes or none, one writer at a time. `change` gets a function like `rows`, and may run twice.
+
+    A damaged database is replaced by what can be salvaged from it. `thorough` looks for damage first.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "write.lock", timeout=WRITER_SECONDS):
         try:
-            _write(folder, key, change(read(folder, key)))
-        except sqlite3.DatabaseError as error:
-            if type(error) is not sqlite3.DatabaseError:  # its subclasses report locks, full disks and the like
-                raise
-            (folder / DBNAME).replace(folder / f"{DBNAME}.damaged")
-            (folder / f"{DBNAME}-journal").unlink(missing_ok=True)
-            _write(folder, key, change(None))
+            if thorough:
+                check(folder)
+            _write(folder, change(lambda prefix="": rows(folder, prefix)))
+        except Damaged:
+            _rebuild(folder)
+            _write(folder, change(lambda prefix="": rows(folder, prefix)))
 
 
 def cause(error: BaseException) -> BaseException:
@@ -49,11 +84,60 @@ def cause(error: BaseException) -> BaseException:
     return error
 
 
-def _write(folder: Path, key: str, text: str) -> None:
+def _query(folder: Path, query: str, *parameters: object) -> list[Any]:
+    if not (folder / DBNAME).exists():
+        return []
+    # "rw" falls back to reading where it must, and elsewhere can roll back what a killed writer left.
+    address = f"{(folder / DBNAME).as_uri()}?mode=rw"
+    with _telling_damage(), closing(sqlite3.connect(address, uri=True, timeout=BUSY_SECONDS)) as database:
+        if database.execute("SELECT 1 FROM sqlite_master WHERE name = 'Cache'").fetchone() is None:
+            return []  # the first writer is still setting it up
+        return database.execute(query, parameters).fetchall()
+
+
+def _write(folder: Path, changes: Changes) -> None:
+    if changes:
+        with _telling_damage(), _opened(folder) as cache, cache.transact():
+            for key, text in changes.items():
+                if text is None:
+                    cache.delete(key)
+                else:
+                    cache.set(key, text)
+
+
+def _rebuild(folder: Path) -> None:
+    """The damaged file stays in use until its successor is whole."""
+    draft = folder / "rebuilding"
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        with _opened(draft) as cache, cache.transact():
+            for row in salvaged(folder):
+                cache.set(row.key, row.text.decode(errors="replace"))
+                if row.written > 0:
+                    cache._sql("UPDATE Cache SET store_time = ? WHERE key = ?", (row.written, row.key))
+        shutil.copyfile(folder / DBNAME, folder / f"{DBNAME}.damaged")
+        (folder / f"{DBNAME}-journal").unlink(missing_ok=True)
+        (draft / DBNAME).replace(folder / DBNAME)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _opened(folder: Path) -> diskcache.Cache:
     # No write-ahead log: it needs shared memory, which NFS lacks, and write access even to read.
     options = {"eviction_policy": "none", "cull_limit": 0, "sqlite_journal_mode": "delete", "sqlite_mmap_size": 0}
-    with _ImpatientCache(str(folder), timeout=BUSY_SECONDS, disk=_TextDisk, **options) as cache:
-        cache.set(key, text)
+    return _ImpatientCache(str(folder), timeout=BUSY_SECONDS, disk=_TextDisk, **options)
+
+
+@contextmanager
+def _telling_damage() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # a damaged settings table makes diskcache raise almost anything
+        if any(words in str(cause(error)) for words in _NO_DAMAGE):
+            raise
+        raise Damaged(str(cause(error))) from error
 
 
 class _TextDisk(diskcache.Disk):

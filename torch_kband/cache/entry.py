@@ -46,11 +46,18 @@ class Entry:
     budget_dollars: float | None = None  # None for no limit
     withdrawn: bool = False  # its kernel failed or lost in a later search, so only its text is still of use
     sized: dict[str, Any] | None = None  # for a family of regions: a `SizedKernel`, whose first kernel is `kernel`
+    subject: dict[str, str] | None = None  # the region in words: its line, and the parts of its key
+    searched_on: dict[str, Any] | None = None  # the fingerprint of its search, if it was verified again under another
 
     def __post_init__(self) -> None:
         if (self.kernel is None) == (self.loss is None):
             raise ValueError("an entry holds either a kernel or a loss")
         object.__setattr__(self, "inductor_options", _plain(self.inductor_options))
+
+    @property
+    def time(self) -> float | None:
+        """What entries are compared by."""
+        return self.gpu_milliseconds or self.milliseconds
 
     def answers(self, settings: Settings, inductor_options: Options = (), llm: str | None = None) -> bool:
         """Whether a compile with these settings and this LLM should use this result instead of searching."""

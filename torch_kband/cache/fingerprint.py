@@ -7,12 +7,12 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
-
-from torch_kband.measure.protocol import GATE_VERSION
+if TYPE_CHECKING:  # `kband cache` does not wait for torch
+    import torch
 
 NVIDIA_VERSION_FILE = Path("/proc/driver/nvidia/version")
 # Nightly, ROCm and Windows builds of torch bring Triton under other names.
@@ -29,12 +29,20 @@ class Fingerprint:
     precision: str
     gate: int
 
-    @property
+    @cached_property
     def digest(self) -> str:
         return hashlib.sha256(json.dumps(asdict(self), sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
+    def is_like(self, other: "Fingerprint") -> bool:
+        """Whether they differ in versions at most, so that a kernel that was tuned for one suits the other."""
+        return (self.card, self.capability, self.precision) == (other.card, other.capability, other.precision)
 
-def fingerprint(device: torch.device) -> Fingerprint:
+
+def fingerprint(device: "torch.device") -> Fingerprint:
+    import torch
+
+    from torch_kband.measure.protocol import GATE_VERSION
+
     if device.type == "cuda":
         properties = torch.cuda.get_device_properties(device)
         # The count tells apart partitions of one card that share its name.
@@ -56,6 +64,8 @@ def installed_version(*distributions: str) -> str:
 
 
 def driver_version() -> str:
+    import torch
+
     if torch.version.hip:
         return f"hip {torch.version.hip}"
     with suppress(OSError):
@@ -72,6 +82,8 @@ def driver_version() -> str:
 
 
 def _precision_flags() -> str:
+    import torch
+
     matmul = torch.backends.cuda.matmul
     # torch.get_float32_matmul_precision() raises once `fp32_precision` has been set; this reflects both ways.
     flags = {

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from torch_kband.cache.entry import Entry, Loss
@@ -12,7 +12,27 @@ from torch_kband.cache.fingerprint import Fingerprint
 from torch_kband.kernel.plan import Kernel
 
 FORMAT = 1
-_DAMAGE = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
+DAMAGE = (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError)  # of ill-shaped JSON
+
+
+@dataclass(frozen=True)
+class Record:
+    region: str
+    fingerprint: Fingerprint
+    entries: Sequence[Entry]  # the oldest first
+
+    @property
+    def key(self) -> str:
+        return record_key(self.region, self.fingerprint)
+
+    def to_dict(self) -> dict[str, Any]:
+        entries = [_to_dict(entry) for entry in self.entries]
+        return {"region": self.region, "fingerprint": asdict(self.fingerprint), "entries": entries}
+
+    @staticmethod
+    def from_dict(data: dict[str, Any]) -> "Record":
+        """Raises one of `DAMAGE`."""
+        return Record(data["region"], Fingerprint(**data["fingerprint"]), [*map(_from_dict, data["entries"])])
 
 
 def record_key(region_key: str, fingerprint: Fingerprint) -> str:
@@ -20,37 +40,36 @@ def record_key(region_key: str, fingerprint: Fingerprint) -> str:
     return f"{region_key}-{fingerprint.digest}"
 
 
-def encode(region_key: str, fingerprint: Fingerprint, entries: Sequence[Entry]) -> str:
-    body = {"region": region_key, "fingerprint": asdict(fingerprint), "entries": [_to_dict(entry) for entry in entries]}
-    return _canonical({"format": FORMAT, "sha256": _checksum(body), "body": body})
+def encode(record: Record) -> str:
+    body = record.to_dict()
+    return canonical({"format": FORMAT, "sha256": checksum(body), "body": body})
 
 
-def decode(text: str | bytes | None, region_key: str, fingerprint: Fingerprint) -> list[Entry]:
-    """The entries, oldest first. A record that is missing, damaged, misplaced or of a newer format has none."""
+def decode(text: str | bytes, key: str) -> Record | None:
+    """None if it is damaged, misplaced or of a newer format."""
     try:
-        record = json.loads(text or "")
-        body = record["body"]
-        sound = record["format"] == FORMAT and record["sha256"] == _checksum(body)
-        if sound and body["region"] == region_key and body["fingerprint"] == asdict(fingerprint):
-            return [_from_dict(entry) for entry in body["entries"]]
-    except _DAMAGE:
+        data = json.loads(text)
+        if data["format"] == FORMAT and data["sha256"] == checksum(data["body"]):
+            record = Record.from_dict(data["body"])
+            return record if record.key == key else None
+    except DAMAGE:
         pass
-    return []
+    return None
 
 
-def is_newer(text: str | bytes | None) -> bool:
+def is_newer(text: str | bytes) -> bool:
     try:
-        return json.loads(text or "")["format"] > FORMAT
-    except _DAMAGE:
+        return json.loads(text)["format"] > FORMAT
+    except DAMAGE:
         return False
 
 
-def _canonical(data: Any) -> str:
+def canonical(data: Any) -> str:
     return json.dumps(data, sort_keys=True, separators=(",", ":"))
 
 
-def _checksum(body: Any) -> str:
-    return hashlib.sha256(_canonical(body).encode()).hexdigest()
+def checksum(body: Any) -> str:
+    return hashlib.sha256(canonical(body).encode()).hexdigest()
 
 
 def _to_dict(entry: Entry) -> dict[str, Any]:
@@ -61,6 +80,6 @@ def _to_dict(entry: Entry) -> dict[str, Any]:
 
 def _from_dict(data: dict[str, Any]) -> Entry:
     known = {field.name: data[field.name] for field in fields(Entry) if field.name in data}
-    known["kernel"] = data["kernel"] and Kernel.from_dict(data["kernel"])
-    known["loss"] = data["loss"] and Loss(data["loss"]["kind"], data["loss"]["text"])
+    known["kernel"] = None if data["kernel"] is None else Kernel.from_dict(data["kernel"])
+    known["loss"] = None if data["loss"] is None else Loss(data["loss"]["kind"], data["loss"]["text"])
     return Entry(**known)

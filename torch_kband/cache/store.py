@@ -2,30 +2,45 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from torch_kband.cache import database, record
+from torch_kband.cache import choice, database, record
+from torch_kband.cache.database import Row
 from torch_kband.cache.entry import Entry, Options
 from torch_kband.cache.fingerprint import Fingerprint
-from torch_kband.cache.notes import Notes
+from torch_kband.cache.record import Record
 from torch_kband.settings import Settings
+
+if TYPE_CHECKING:
+    from torch_kband.cache.notes import Notes
+
+Change = Callable[[Sequence[Entry]], Sequence[Entry]]
 
 
 class CacheError(Exception):
     """The cache cannot be read or written. The message gives the folder and the cause."""
 
 
-class Store:
-    """Holds nothing open, so it is cheap to make and safe across threads and forks."""
+def _raise(error: Exception) -> None:
+    raise error
 
-    def __init__(self, cache_dir: Path) -> None:
+
+class Store:
+    """Holds nothing open, so it is cheap to make and safe across threads and forks.
+
+    A damaged database is reported to `on_damage`. If that returns, what is left of the database is read.
+    """
+
+    def __init__(self, cache_dir: Path, on_damage: Callable[[Exception], None] = _raise) -> None:
         # diskcache expands both, and the reader and the locks must agree with it.
         self.folder = Path(os.path.expandvars(os.path.expanduser(cache_dir))).absolute() / f"format-{record.FORMAT}"
+        self._on_damage = on_damage
 
     def get(
         self,
@@ -36,28 +51,27 @@ class Store:
         llm: str | None = None,
     ) -> Entry | None:
         """The best entry that answers a compile with these settings; without settings, the latest entry."""
-        entries = [entry for entry in self._entries(region_key, fingerprint) if not entry.withdrawn]
+        entries = [entry for one in self.records(record.record_key(region_key, fingerprint)) for entry in one.entries]
         if settings is None:
-            return entries[-1] if entries else None
+            return next((entry for entry in reversed(entries) if not entry.withdrawn), None)
+        return choice.best(entries, settings, inductor_options, llm)
 
-        def is_written_winner(entry: Entry) -> bool:
-            """A search without an LLM cannot find it again, however long it runs."""
-            return entry.text is not None and entry.settles(0.0, False, inductor_options)
+    def records(self, prefix: str = "", containing: bytes = b"", most: int | None = None) -> list[Record]:
+        """The sound ones whose keys start so."""
+        return [one for row in self.rows(prefix, containing, most) if (one := record.decode(row.text, row.key))]
 
-        def rank(entry: Entry) -> tuple[bool, bool, float]:
-            fits = entry.settles(settings.budget_seconds, settings.thorough, inductor_options)
-            fits |= is_written_winner(entry)
-            return not fits, entry.kernel is None, entry.gpu_milliseconds or entry.milliseconds or 0.0
-
-        answers = [entry for entry in entries if entry.answers(settings, inductor_options, llm)]
-        return min([*filter(is_written_winner, reversed(entries)), *answers], key=rank) if answers else None
-
-    def kernels(self, region_key: str, fingerprint: Fingerprint) -> list[Entry]:
-        """Every entry that holds a kernel, whatever its settings. An unreadable cache has none."""
-        try:
-            return [entry for entry in self._entries(region_key, fingerprint) if entry.kernel]
-        except CacheError:
-            return []
+    def rows(self, prefix: str = "", containing: bytes = b"", most: int | None = None, check: bool = False) -> list[Row]:
+        """`check` also finds the damage that a query passes by."""
+        with self._reporting("read"):
+            try:
+                if check:
+                    database.check(self.folder)
+                return database.rows(self.folder, prefix, containing, most)
+            except database.Damaged as error:
+                damage, left = error, database.salvaged(self.folder, prefix, containing, most)
+        remedy = "Its sound entries are still used, and `kband cache prune` or the next search repairs it"
+        self._on_damage(CacheError(f"the database of the kernel cache in {self.folder} is damaged ({damage}). {remedy}"))
+        return left
 
     def journal_path(self, region_key: str, fingerprint: Fingerprint) -> Path:
         return self.folder / "searches" / f"{record.record_key(region_key, fingerprint)}.jsonl"
@@ -66,34 +80,48 @@ class Store:
         return self.folder / "priors" / f"{hashlib.sha256(fingerprint.card.encode()).hexdigest()[:16]}.json"
 
     @property
-    def notes(self) -> Notes:
+    def notes(self) -> "Notes":
+        from torch_kband.cache.notes import Notes  # which needs torch
+
         return Notes(self.folder / "regions")
 
     def is_writable(self) -> bool:
         return os.access(next(filter(os.path.exists, (self.folder, *self.folder.parents))), os.W_OK)
 
-    def put(
-        self,
-        region_key: str,
-        fingerprint: Fingerprint,
-        entry: Entry,
-        refutes: Callable[[Entry], bool] = lambda old: False,
-    ) -> None:
-        """Add an entry, and withdraw those that its search `refutes`.
+    def put(self, region_key: str, fingerprint: Fingerprint, entry: Entry, refutes: choice.Refutes = lambda old: False) -> None:
+        self.change([(region_key, fingerprint, lambda olds: choice.with_result(olds, entry, refutes))])
 
-        Those of other settings stay, so that two modes or two models do not undo each other's searches.
-        """
+    def kernels(self, region_key: str, fingerprint: Fingerprint) -> list[Entry]:
+        try:
+            return [x for one in self.records(record.record_key(region_key, fingerprint)) for x in one.entries if x.kernel]
+        except CacheError:
+            return []
 
-        def with_entry(text: bytes | None) -> str:
-            if record.is_newer(text):
-                raise ValueError("a newer release of torch_kband wrote this entry")
-            olds = record.decode(text, region_key, fingerprint)
-            marked = (replace(old, withdrawn=True) if refutes(old) else old for old in olds)
-            kept = [old for old in marked if _search(old) != _search(entry) or (old.withdrawn and old.text)]
-            return record.encode(region_key, fingerprint, [*kept, entry])
+    def merge(self, records: Iterable[Record]) -> int:
+        """Add those entries that are new or faster. Gives the number of records that changed."""
+        return self.change([(x.region, x.fingerprint, partial(choice.merged, others=x.entries)) for x in records])
+
+    def change(self, changes: Sequence[tuple[str, Fingerprint, Change]]) -> int:
+        """Replace records' entries by a function of them, all at once. Gives the number of records that changed."""
+        changed: dict[str, Record] = {}
+
+        def texts(rows: Callable[[str], list[Row]]) -> database.Changes:
+            changed.clear()
+            for region_key, fingerprint, change in changes:
+                key = record.record_key(region_key, fingerprint)
+                olds = changed[key].entries if key in changed else _entries_to_replace(rows(key))
+                if (entries := change(olds)) != olds:
+                    changed[key] = Record(region_key, fingerprint, entries)
+            return {key: record.encode(one) for key, one in changed.items()}
 
         with self._reporting("write"):
-            database.update(self.folder, record.record_key(region_key, fingerprint), with_entry)
+            database.update(self.folder, texts)
+        return len(changed)
+
+    def rewrite(self, changes: Callable[[list[Row]], database.Changes]) -> None:
+        """Repair the database, then make the changes that all its rows call for."""
+        with self._reporting("write"):
+            database.update(self.folder, lambda rows: changes(rows("")), thorough=True)
 
     @contextmanager
     def lock(self, region_key: str, fingerprint: Fingerprint, wait_seconds: float = 300.0) -> Iterator[bool]:
@@ -111,20 +139,18 @@ class Store:
                 held = False
             yield held
 
-    def _entries(self, region_key: str, fingerprint: Fingerprint) -> list[Entry]:
-        with self._reporting("read"):
-            text = database.read(self.folder, record.record_key(region_key, fingerprint))
-        return record.decode(text, region_key, fingerprint)
-
     @contextmanager
     def _reporting(self, action: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # a damaged settings table makes diskcache raise almost anything
+        except Exception as error:
             raise CacheError(f"cannot {action} the kernel cache in {self.folder}: {database.cause(error)}") from error
 
 
-def _search(entry: Entry) -> tuple[object, ...]:
-    """What a new entry replaces an old one by. Reply files grow from run to run, so all sets of them count as one."""
-    llm = entry.llm and ((entry.consulted or {}).get("model", entry.llm), entry.budget_tokens, entry.budget_dollars)
-    return entry.inductor_options, entry.budget_seconds, entry.thorough, llm
+def _entries_to_replace(rows: list[Row]) -> list[Entry]:
+    for row in rows:
+        if found := record.decode(row.text, row.key):
+            return list(found.entries)
+        if record.is_newer(row.text):
+            raise ValueError("a newer release of torch_kband wrote this entry")
+    return []
