@@ -104,11 +104,12 @@ def plot(curves: dict[str, Curve], path: Path) -> None:
 def main(argv: Sequence[str] | None = None) -> dict[str, Curve]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=200 if device == "cuda" else 12)
+    parser.add_argument("--steps", type=int, default=100 if device == "cuda" else 12)
     parser.add_argument("--plot", type=Path, default=Path("build/recall.svg"), help="needs matplotlib")
     options = parser.parse_args(argv)
     if options.steps < 2:
         parser.error("--steps must be at least 2")
+    os.environ.setdefault("KBAND_BUDGET_SECONDS", "4")  # for each pass. The next run finds both in the cache
     task = Task(batch=16, length=512, keys=32, heads=4, dim=64)
     if device == "cpu":
         print("No GPU: a tiny model trains in Triton's interpreter, which says nothing about speed.")
