@@ -84,8 +84,8 @@ class ChunkGradients:
             if name in self._reads:
                 yield (read.query, read.scale, read), kept(self._reads[name])
         for position, write in enumerate(state.writes):
-            if read := write.read:
-                yield (read.query, read.scale, read), kept(self._by_coupled("inverse", number, position))
+            if own := write.read:
+                yield (own.query, own.scale, own), kept(self._by_coupled("inverse", number, position))
                 yield (write.key, ONE, None), self._forward["written", number, position]
             elif write.value:
                 yield (write.key, write.scale, None), kept(self._value(state, write.value))

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 from torch_kband.formula import build
 from torch_kband.formula.build import ONE
-from torch_kband.lower.backward.matrix.retreat import transposed_product
 from torch_kband.lower.backward.matrix.slopes import Found, Slopes, Term
 from torch_kband.lower.frame import State
 from torch_kband.lower.matrix.decay import QuickDecay, logarithm, merged_blocks
@@ -24,12 +23,9 @@ class QuickSlopes(Slopes):
     """
 
     def found(self, with_gate: bool) -> Found:
-        chunk, tiles, (log, plain) = self.chunk, self.tiles, logarithm(self.gate)
+        chunk, tiles = self.chunk, self.tiles
         if with_gate:
-            least = _LEAST_GATE if chunk.is_coarse else _LEAST_FINE_GATE
-            size, least = (log, math.log(least)) if plain is ONE else (build.apply("abs", self.gate), least)
-            small = tiles("where", tiles("lt", chunk.keyed(size, fill=1.0), least), 1.0, 0.0)
-            chunk.doubt = chunk.exceeds(1.0, small, already=chunk.doubt)
+            self._doubt_small_gates()
         through, before, inverse, fade = QuickDecay(chunk, self.gate).running
         chunk.doubt = chunk.doubt and named(chunk.doubt, "doubt")
         exact = Operands("float32", "tf32x3") if chunk.operands.precision == "tf32" else chunk.operands
@@ -44,8 +40,7 @@ class QuickSlopes(Slopes):
         for reader in self.readers:
             total = self._from_states(reader)
             for writer in self.writers:
-                keys = chunk.as_columns(decayed[writer])
-                total = chunk.product(weights[reader, writer], keys, chunk.columns, total, exact)
+                total = self._weighted(reader, weights[reader, writer], decayed[writer], total, exact)
             passed = chunk.times(decayed[reader], total)
             changes = named(tiles("add", changes, passed), "changes")
             rest = rest if reader.is_decayed else named(tiles("sub", rest, passed), "rest")
@@ -55,15 +50,22 @@ class QuickSlopes(Slopes):
             lasting = named(tiles.reduce("sum", chunk.times(decayed[writer], total), chunk.rows), "lasting")
             rest = tiles("add", rest, lasting)
             for reader in self.readers:
-                total = transposed_product(chunk, weights[reader, writer], decayed[reader], total, exact)
+                total = self._weighted(writer, weights[reader, writer], decayed[reader], total, exact)
             changes = named(tiles("sub", changes, chunk.times(decayed[writer], total)), "changes")
             yield writer, tiles("mul", total, inverse)
         changes = tiles.broadcast(changes, through.axes)
         chunk.doubt = chunk.exceeds(math.inf, changes, already=chunk.doubt)
         if with_gate:
-            by_dot = chunk.schedule.scan_by_dot and plain is ONE
+            by_dot = chunk.schedule.scan_by_dot and logarithm(self.gate)[1] is ONE
             sums = chunk.running_sum(changes, reverse=True) if by_dot else tiles.scan("sum", changes, chunk.rows, True)
             yield None, tiles("add", sums, rest)
+
+    def _doubt_small_gates(self) -> None:
+        chunk, tiles, (log, plain) = self.chunk, self.tiles, logarithm(self.gate)
+        least = _LEAST_GATE if chunk.is_coarse else _LEAST_FINE_GATE
+        size, least = (log, math.log(least)) if plain is ONE else (build.apply("abs", self.gate), least)
+        small = tiles("where", tiles("lt", chunk.keyed(size, fill=1.0), least), 1.0, 0.0)
+        chunk.doubt = chunk.exceeds(1.0, small, already=chunk.doubt)
 
 
 class CarefulSlopes(Slopes):
@@ -81,14 +83,10 @@ class CarefulSlopes(Slopes):
 
         def paired(term: Term, state: State, level: Value) -> Value:
             total = zeros
-            for other in self.writers if term.read else self.readers:
+            for other in self._partners(term):
                 pairs = weights[(term, other) if term.read else (other, term)]
                 pairs = tiles("where", chunk.across_halves(level), pairs, 0.0)
-                vectors = chunk.operand(tiles("mul", other.scaled(chunk), decay(other, state)))
-                if term.read:
-                    total = chunk.product(pairs, chunk.as_columns(vectors), chunk.columns, total)
-                else:
-                    total = transposed_product(chunk, pairs, vectors, total)
+                total = self._weighted(term, pairs, tiles("mul", other.scaled(chunk), decay(other, state)), total)
             return total
 
         def gathered(state: State, parts: Mapping[Term, Value], level: Value | int) -> State:
@@ -119,6 +117,5 @@ class CarefulSlopes(Slopes):
 
     def _own_step(self, term: Term) -> Value:
         """What a step reads of its own write passes no gate."""
-        others = self.writers if term.read else self.readers
-        seen = (other for other in others if (read := term.read or other.read) and read.written)
+        seen = (other for other in self._partners(term) if (read := term.read or other.read) and read.written)
         return self._total([self.chunk.times(x.scaled(self.chunk), self._entrywise(term.rows, x.rows)) for x in seen])
