@@ -1,4 +1,4 @@
-"""Random lengths through one marked loop: Dynamo's compiles, the error, stalls, and the price of run-time sizes."""
+"""Random lengths through one function: Dynamo's compiles, the error, stalls, and the price of run-time sizes."""
 
 import argparse
 import random
@@ -50,19 +50,22 @@ def _compiles() -> int:
     return sum(torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER.values())
 
 
+def _marked(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch_kband.op(function) if function in workloads.RECURRENCE.values() else function
+
+
 def _lengths(function: Callable[..., Any], compiled: Callable[..., Any], options: argparse.Namespace) -> Cell:
-    """The functions are causal, so one eager call at the longest length holds the result of every other."""
-    generator, size = random.Random(options.seed), replace(options.size, time=options.longest)
-    longest = _inputs(function, size, options.backward)
-    with torch.no_grad():
-        (whole,) = _step(function, longest)
-    calls = []
-    for length in [generator.randint(1, options.longest) for _ in range(options.count)]:
+    """The first length is that of the race, which then finds its static kernel in the cache."""
+    generator, size = random.Random(options.seed), replace(options.size, time=max(options.longest, options.time))
+    longest, calls = _inputs(function, size, options.backward), []
+    with torch.no_grad():  # the loops are causal, so one eager call holds the result of every shorter one
+        whole = _step(function, longest) if function in workloads.RECURRENCE.values() else None
+    for length in [options.time, *(generator.randint(1, options.longest) for _ in range(options.count))]:
         inputs = _prefix(longest, _inputs(function, replace(size, time=length, device="meta"), False))
         before = _compiles()
         results, seconds = timed(partial(_step, compiled, inputs))
-        checks_gradients = options.backward and length <= LONGEST_WITH_GRADIENTS
-        expected = _step(function, inputs) if checks_gradients else _prefix([whole], results)
+        with torch.set_grad_enabled(options.backward and length <= LONGEST_WITH_GRADIENTS):
+            expected = _prefix(whole, results) if whole and not torch.is_grad_enabled() else _step(function, inputs)
         error = max(map(_error, results, expected))
         calls.append({"length": length, "seconds": seconds, "compiles": _compiles() - before, "error": error})
     later = sorted(call["seconds"] * 1e3 for call in calls if not call["compiles"]) or [None]
@@ -77,7 +80,7 @@ def _lengths(function: Callable[..., Any], compiled: Callable[..., Any], options
 
 
 def _race(function: Callable[..., Any], dynamic: Callable[..., Any], options: argparse.Namespace) -> dict[str, Cell]:
-    op, inputs = torch_kband.op(function), _inputs(function, options.size, options.backward)
+    op, inputs = _marked(function), _inputs(function, options.size, options.backward)
     static = torch.compile(lambda *args: op(*args), backend="kband", dynamic=False)
     calls = {"dynamic": partial(_step, dynamic, inputs), "static": partial(_step, static, inputs)}
     cells: dict[str, Cell] = {name: {} for name in calls}
@@ -95,16 +98,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--longest", type=positive, default=8192, help="of them")
     parser.add_argument("--seed", type=int, default=0, help="of the lengths")
     options = parse(parser, argv, ["gated_delta"])
-    if others := [name for name in options.names if name not in workloads.RECURRENCE]:
-        parser.error(f"no loop in {', '.join(others)}; choose from {', '.join(workloads.RECURRENCE)}")
+    mixers = workloads.ATTENTION | workloads.RECURRENCE
+    if others := [name for name in options.names if name not in mixers]:
+        parser.error(f"no sequence in {', '.join(others)}; choose from {', '.join(mixers)}")
     file = ResultFile(options.output, options.size)
     figures = ("compiles", "compile_seconds", "worst_error", "slowest_first_call_ms", "median_first_call_ms")
     heading = ["compiles", "their s", "worst error", "slowest new length ms", "median ms"]
     rows: list[list[Any]] = [["", *heading, f"T={options.time} GPU ms", "static", "call ms", "static"]]
     for name in options.names:
         torch._dynamo.reset()
-        function = workloads.RECURRENCE[name]
-        compiled = torch.compile(torch_kband.op(function), backend="kband")
+        function = mixers[name]
+        compiled = torch.compile(_marked(function), backend="kband")
         cell = _lengths(function, compiled, options)
         cell |= _race(function, compiled, options)
         file.add("workloads", name, cell)
