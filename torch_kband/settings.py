@@ -15,7 +15,7 @@ LLM_BUDGET_SECONDS = 300.0
 THOROUGH_LLM_BUDGET_SECONDS = 900.0
 MAX_CONCURRENCY = 64
 
-_SECRET = ("llm_api_key", "llm_base_url")  # a URL can hold credentials
+_SECRET = ("llm_api_key", "llm_base_url", "bundles")  # a URL can hold credentials
 
 
 def default_cache_dir() -> Path:
@@ -48,6 +48,8 @@ class Settings:
     packs: tuple[Path, ...] = ()
     profiler: bool = True
     policy: Literal["default", "published"] = "default"
+    bundles: tuple[str, ...] = field(default=(), repr=False)  # absolute paths, and URLs
+    bundle_keys: tuple[Path, ...] = ()
 
     def __post_init__(self) -> None:
         if self.budget_dollars is not None and self.llm_prices is None:
@@ -193,13 +195,34 @@ def _folder(value: Any) -> Path:
     return Path(os.path.expanduser(os.fsdecode(value).strip())).absolute()
 
 
-def _folders(value: Any) -> tuple[Path, ...]:
-    parts = value.split(os.pathsep) if isinstance(value, str) else value
+def _paths(kind: str) -> Callable[[Any], tuple[Path, ...]]:
+    def parse(value: Any) -> tuple[Path, ...]:
+        parts = value.split(os.pathsep) if isinstance(value, str) else value
+        try:
+            return tuple(map(_folder, _listed(parts)))
+        except ValueError:
+            raise ValueError(f"a list of {kind}, or their paths with {os.pathsep!r} between them") from None
+
+    return parse
+
+
+def _locations(value: Any) -> tuple[str, ...]:
+    """A URL holds colons, so only a comma or a line break can end one."""
+    if isinstance(value, str):
+        pieces = re.split("[,\n]", value)
+        value = [part for piece in pieces for part in ([piece] if "://" in piece else piece.split(os.pathsep))]
+    allowed = "a list of paths and URLs, or one text with commas between them"
     try:
-        listed = parts if isinstance(parts, list | tuple) else [parts]
-        return tuple(_folder(part) for part in listed if not _is_unset(part))
+        found = tuple(x.strip() if isinstance(x, str) and "://" in x else str(_folder(x)) for x in _listed(value))
     except ValueError:
-        raise ValueError(f"a list of folders, or their paths with {os.pathsep!r} between them") from None
+        raise ValueError(allowed) from None
+    if any("://" in one and not re.match(r"([\w+-]+::)*[\w+-]+://", one) for one in found):
+        raise ValueError(allowed)
+    return found
+
+
+def _listed(value: Any) -> list[Any]:
+    return [part for part in (value if isinstance(value, list | tuple) else [value]) if not _is_unset(part)]
 
 
 # A parser raises ValueError with what is allowed.
@@ -222,7 +245,9 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "skills_dir": _folder,
     "skills": _switch,
     "techniques": _switch,
-    "packs": _folders,
+    "packs": _paths("folders"),
     "profiler": _switch,
     "policy": _one_of("default", "published"),
+    "bundles": _locations,
+    "bundle_keys": _paths("key files"),
 }

@@ -7,18 +7,19 @@ from typing import Any
 
 import torch
 
+from torch_kband.backend.lookup import Lookup
 from torch_kband.backend.report import Cause, Kept, RegionReport
 from torch_kband.backend.shares import Share
 from torch_kband.cache.entry import Entry
 from torch_kband.cache.fingerprint import fingerprint
 from torch_kband.cache.notes import Note
-from torch_kband.cache.store import CacheError, Store
+from torch_kband.cache.results import Results
+from torch_kband.cache.store import Store
 from torch_kband.formula.errors import Unsupported
 from torch_kband.kernel.plan import Kernel
 from torch_kband.lower.schedule import RegionSpace
 from torch_kband.region.graph import Region
 from torch_kband.search.brief import Brief
-from torch_kband.search.llm.exchanges import effort, region_folder
 from torch_kband.settings import BUDGET_SECONDS, THOROUGH_BUDGET_SECONDS, Settings
 
 LEAST_SHARE = 0.02  # of the step's time, for a region to be worth an LLM's
@@ -68,26 +69,23 @@ def fill_in(report: RegionReport, entry: Entry) -> None:
 
 def is_cached(region: Region, device: torch.device, settings: Settings) -> bool:
     """Whether a search has ended for it, under any settings."""
-    try:
-        return Store(settings.cache_dir).get(region.key, fingerprint(device)) is not None
-    except CacheError:  # `resolve` reports it
-        return False
+    entries = Results(settings, region.key, fingerprint(device)).entries()  # `resolve` reports any fault
+    return any(not entry.withdrawn for entry in entries)
 
 
 class _Resolver:
     def __init__(self, request: Request, report: RegionReport, note: Callable[[Exception], None]) -> None:
         self.request, self.report, self.note = request, report, note
         self.store, self.key = Store(request.settings.cache_dir), (request.region.key, fingerprint(request.device))
+        self.lookup = Lookup(request, report, note)
 
     def entry(self) -> Entry:
-        request, settings = self.request, self.request.settings
+        request, settings, lookup = self.request, self.request.settings, self.lookup
         if request.region.own_kernel and any(spec.is_integer for spec in request.region.inputs):
             settings = _without_llm(settings)  # the gate cannot vary these, and a rewrite may be wrong for others
-        if entry := self._look_up(settings):
+        if entry := lookup.stored(settings):
             return entry
         space, unlifted = self._derive()
-        if not unlifted and not settings.search:
-            raise Kept(Cause.NOT_CACHED, "KBAND_SEARCH is off")
         if settings.search and not request.region.own_kernel:  # a note holds no code
             self._note_region(unlifted)
         part = 1.0
@@ -98,30 +96,24 @@ class _Resolver:
                 unlifted = unlifted and f"{unlifted}; at {share.of_step:.1%} of the step, it is not worth an LLM's time"
             else:
                 part = max(share.of_largest, LEAST_BUDGET)
-        if unlifted and not (settings.uses_llm and settings.search):
-            # No search can run, so any kernel will do that has won this race.
-            if entry := self._look_up(replace(_without_llm(settings), budget_seconds=0.0, thorough=False)):
-                return entry
+        no_writer = unlifted and not (settings.uses_llm and settings.search)
+        # Where nothing new can be written, any kernel will do that has won this race.
+        enough = replace(_without_llm(settings), budget_seconds=0.0, thorough=False) if no_writer else settings
+        if entry := (no_writer and lookup.stored(enough)) or lookup.from_other_versions(enough, space):
+            return entry
+        if unlifted and no_writer and not self._was_written_elsewhere():
             raise Kept(Cause.NOT_LIFTED, unlifted)
-        with self.store.lock(*self.key, wait_seconds=300 + 2 * settings.budget_seconds):
+        if not settings.search:
+            raise lookup.miss()
+        with lookup.results.lock():
             # Another process may have searched meanwhile.
-            return self._look_up(settings) or self._search(
+            return lookup.stored(enough) or self._search(
                 Brief(request.region, request.device, settings, unlifted, share=part), space
             )
 
-    def _look_up(self, settings: Settings) -> Entry | None:
-        try:
-            entry = self.store.get(*self.key, settings, self.request.inductor_options, effort(settings, self.key[0]))
-        except CacheError as error:
-            self.note(error)
-            return None
-        if entry is None or (entry.loss and entry.loss.kind == "llm" and not settings.uses_llm):
-            return None
-        folder = settings.llm_exchanges and region_folder(settings.llm_exchanges, self.key[0])
-        if settings.search and folder and (entry.consulted or {}).get("waiting") and not folder.exists():
-            return None  # its prompts were written to another folder
-        self.report.cached = True
-        return entry
+    def _was_written_elsewhere(self) -> bool:
+        entries = (entry for record in self.lookup.results.elsewhere() for entry in record.entries)
+        return any(entry.text and not entry.withdrawn for entry in entries)
 
     def _derive(self) -> tuple[RegionSpace | None, str | None]:
         if self.request.region.own_kernel:

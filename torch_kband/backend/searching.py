@@ -8,9 +8,12 @@ from typing import Any
 import torch
 
 from torch_kband.backend.dump import dump_search
+from torch_kband.backend.seeding import seeded
+from torch_kband.backend.subject import subject_of
 from torch_kband.cache.entry import Entry, Loss
 from torch_kband.cache.fingerprint import fingerprint
-from torch_kband.cache.store import CacheError, Store
+from torch_kband.cache.results import Results
+from torch_kband.cache.store import Store
 from torch_kband.formula.errors import Unsupported
 from torch_kband.lower.derive import derive
 from torch_kband.lower.schedule import RegionSpace
@@ -65,14 +68,15 @@ def search_region(
     priors = store.priors_path(key[1])
     if region.gradient:  # its lowerings have the same names, and other moves pay
         priors = priors.with_stem(f"{priors.stem}-backward")
-    known = list(_written_before(store.kernels(*key), brief))
+    results = Results(settings, *key, note)
+    known = list(_written_before(earlier := results.kernels(), brief))
     # A derived kernel beats Inductor and eager alike by far. A written one may fall between them.
     with Gate(task, baseline_seconds=PATIENT_BASELINE_SECONDS if settings.uses_llm or known else None) as gate:
         if region.own_kernel:
             known.insert(0, start := family_of(region.own_kernel.text, "the op's own", brief))
             start.tuned = start.from_dict(gate.own_setting())
         outcome = search(
-            space,
+            space and seeded(space, earlier),
             gate,
             budget_seconds=settings.budget_seconds * brief.share,
             device=device,
@@ -106,13 +110,9 @@ def search_region(
         same_race = old.inductor_options == entry.inductor_options
         return old.kernel is not None and (old.kernel in outcome.refuted or (old.kernel == lost and same_race))
 
-    try:
-        store.put(*key, entry, refutes)
-    except CacheError as error:
-        note(error)
-    else:
-        if (consulted.finished and not consulted.waiting) if consulted else not journal.holds_replies:
-            journal.finish()
+    entry, stored = results.put(replace(entry, subject=subject_of(region, label)), refutes)
+    if stored and ((consulted.finished and not consulted.waiting) if consulted else not journal.holds_replies):
+        journal.finish()
     return entry
 
 

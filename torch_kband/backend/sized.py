@@ -5,11 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
+from torch_kband.backend.lookup import Lookup
 from torch_kband.backend.report import Cause, Kept, RegionReport
 from torch_kband.backend.resolve import Request, fill_in
-from torch_kband.cache.entry import Entry
-from torch_kband.cache.fingerprint import fingerprint
-from torch_kband.cache.store import CacheError, Store
 from torch_kband.kernel import sized
 from torch_kband.kernel.plan import Kernel
 from torch_kband.kernel.sized_runner import Fallback, SizedRunner
@@ -45,30 +43,15 @@ def sized_kernel(
         raise Kept(Cause.NOT_LIFTED, f"{request.unlifted}; an LLM writes kernels for fixed sizes only")
     if not 1 <= len(family.free) <= MOST_FREE:
         raise Kept(Cause.DYNAMIC_SHAPES, f"{len(family.free)} of its sizes change, and the limit is {MOST_FREE}")
-    store, key = Store(settings.cache_dir), (family.key, fingerprint(request.device))
-    report.key = family.key[:16]
-
-    def look_up() -> Entry | None:
-        try:
-            entry = store.get(*key, settings, request.inductor_options)
-        except CacheError as error:
-            note(error)
-            return None
-        report.cached = entry is not None and (entry.sized or {}).get("format", sized.FORMAT) == sized.FORMAT
-        return entry if report.cached else None
-
-    if (entry := look_up()) is None:
+    report.key, lookup = family.key[:16], Lookup(request, report, note, family)
+    if (entry := lookup.stored(settings) or lookup.from_other_versions(settings)) is None:
         if not settings.search:
-            raise Kept(Cause.NOT_CACHED, "KBAND_SEARCH is off")
-        with store.lock(*key, wait_seconds=300 + 2 * settings.budget_seconds):
-            if (entry := look_up()) is None:  # another process may have searched meanwhile
+            raise lookup.miss()
+        with lookup.results.lock():
+            if (entry := lookup.stored(settings)) is None:  # another process may have searched meanwhile
                 from torch_kband.backend.sized_search import search_family
 
-                entry = search_family(request, family)
-                try:
-                    store.put(*key, entry)
-                except CacheError as error:
-                    note(error)
+                entry = lookup.keep(search_family(request, family, lookup.results.kernels()))
     fill_in(report, entry)
     assert entry.sized is not None
     return SizedKernel(family, request.device, sized.SizedKernel.from_dict(entry.sized))

@@ -12,6 +12,7 @@ import torch
 from torch_kband.backend.report import Cause, Kept
 from torch_kband.backend.resolve import Request
 from torch_kband.backend.searching import entry_of
+from torch_kband.backend.seeding import seeded
 from torch_kband.cache.entry import Entry
 from torch_kband.cache.fingerprint import fingerprint
 from torch_kband.cache.store import Store
@@ -43,7 +44,7 @@ _WORTH_A_VARIANT = 0.93
 _MORE_STARTS, _MORE_SECONDS = 2, 20.0
 
 
-def search_family(request: Request, family: Family) -> Entry:
+def search_family(request: Request, family: Family, earlier: Sequence[Entry] = ()) -> Entry:
     device, settings = request.device, request.settings
     try:
         space = SizedSpace(family, partial(tuned_sizes, family, device))
@@ -54,14 +55,9 @@ def search_family(request: Request, family: Family) -> Entry:
     if device.type == "cuda" and not graph.loops and max(math.prod(x.shape) for x in graph.specs) < LEAST_ENTRIES:
         raise Kept(Cause.TOO_SMALL, f"its tensors have fewer than {LEAST_ENTRIES:,} entries at the sizes {space.tuned}")
     checked = checked_sizes(space, device)
-    if (real := request.real_inputs()) is not None and space.tuned != family.traced:
-        real = [x.detach().to(device) for x in real[: len(graph.inputs)]]
-        real = drawer_for(graph, real, device).draw(Draw.FRESH)
-    others = tuple(_region(family, sizes) for sizes in checked[1:])
-    with Gate(Task(region, device, real, others, tuple(request.inductor_options.items()))) as gate:
-        del real
+    with Gate(family_task(request, family, checked)) as gate:
         outcome = search(
-            space,
+            seeded(space, earlier),
             gate,
             budget_seconds=settings.budget_seconds,
             device=device,
@@ -83,6 +79,15 @@ def search_family(request: Request, family: Family) -> Entry:
     facts["other_ranges"] = {when: asdict(schedule) for when, schedule in ranges.items() if when}
     sized = SizedKernel(space.layouts.fitted, variants)
     return replace(entry, schedule={**(entry.schedule or {}), "sizes": facts}, sized=sized.to_dict())
+
+
+def family_task(request: Request, family: Family, checked: Sequence[Sizes]) -> Task:
+    """Kernels are timed at the first of these sizes."""
+    device, (region, *others) = request.device, (_region(family, sizes) for sizes in checked)
+    if (real := request.real_inputs()) is not None and checked[0] != family.traced:
+        real = [x.detach().to(device) for x in real[: len(region.forward.inputs)]]
+        real = drawer_for(region.forward, real, device).draw(Draw.FRESH)
+    return Task(region, device, real, tuple(others), tuple(request.inductor_options.items()))
 
 
 def tuned_sizes(family: Family, device: torch.device, lengths: Sequence[int]) -> Sizes:

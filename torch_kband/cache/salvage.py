@@ -18,7 +18,9 @@ Column = bytes | float
 def table_rows(data: bytes) -> Iterator[list[Column]]:
     """Of all tables. Floats are decoded, and other columns are their stored bytes."""
     size = int.from_bytes(data[16:18], "big")
-    size = size if data.startswith(b"SQLite format 3\0") and size >= 512 and size.bit_count() == 1 else _USUAL_PAGE_BYTES
+    size = (
+        size if data.startswith(b"SQLite format 3\0") and size >= 512 and size.bit_count() == 1 else _USUAL_PAGE_BYTES
+    )
     for start in range(size, len(data), size):
         page = data[start : start + size]
         if page[0] == _TABLE_LEAF:

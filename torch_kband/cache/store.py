@@ -60,7 +60,9 @@ class Store:
         """The sound ones whose keys start so."""
         return [one for row in self.rows(prefix, containing, most) if (one := record.decode(row.text, row.key))]
 
-    def rows(self, prefix: str = "", containing: bytes = b"", most: int | None = None, check: bool = False) -> list[Row]:
+    def rows(
+        self, prefix: str = "", containing: bytes = b"", most: int | None = None, check: bool = False
+    ) -> list[Row]:
         """`check` also finds the damage that a query passes by."""
         with self._reporting("read"):
             try:
@@ -70,7 +72,9 @@ class Store:
             except database.Damaged as error:
                 damage, left = error, database.salvaged(self.folder, prefix, containing, most)
         remedy = "Its sound entries are still used, and `kband cache prune` or the next search repairs it"
-        self._on_damage(CacheError(f"the database of the kernel cache in {self.folder} is damaged ({damage}). {remedy}"))
+        self._on_damage(
+            CacheError(f"the database of the kernel cache in {self.folder} is damaged ({damage}). {remedy}")
+        )
         return left
 
     def journal_path(self, region_key: str, fingerprint: Fingerprint) -> Path:
@@ -88,14 +92,8 @@ class Store:
     def is_writable(self) -> bool:
         return os.access(next(filter(os.path.exists, (self.folder, *self.folder.parents))), os.W_OK)
 
-    def put(self, region_key: str, fingerprint: Fingerprint, entry: Entry, refutes: choice.Refutes = lambda old: False) -> None:
-        self.change([(region_key, fingerprint, lambda olds: choice.with_result(olds, entry, refutes))])
-
-    def kernels(self, region_key: str, fingerprint: Fingerprint) -> list[Entry]:
-        try:
-            return [x for one in self.records(record.record_key(region_key, fingerprint)) for x in one.entries if x.kernel]
-        except CacheError:
-            return []
+    def put(self, region_key: str, fingerprint: Fingerprint, entry: Entry) -> None:
+        self.change([(region_key, fingerprint, lambda olds: choice.with_result(olds, entry))])
 
     def merge(self, records: Iterable[Record]) -> int:
         """Add those entries that are new or faster. Gives the number of records that changed."""
