@@ -9,6 +9,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import lru_cache, reduce
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -60,6 +61,9 @@ def _language_patches() -> Iterator[Patch]:
     def as_method(function: Any) -> Callable[..., Any]:
         return lambda *args, **kwargs: function(*args, **kwargs)
 
+    # Outside debug mode Triton computes its overflow checks and then drops them, which takes half of a launch's time.
+    builder = interpreter.interpreter_builder
+    yield builder, "options", replace(builder.options, sanitize_overflow=False)
     yield JITFunction, "__call__", call
     yield interpreter.InterpretedFunction, "__call__", call
     yield tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item())
