@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from torch_kband.backend.searching import entry_of, other_lengths
+from torch_kband.backend.subject import subject_of
 from torch_kband.cache.entry import Entry
 from torch_kband.cache.fingerprint import fingerprint
 from torch_kband.cache.notes import Note
@@ -96,7 +97,9 @@ class Bench:
 
     def _keep(self, outcome: Outcome) -> None:
         entry = entry_of(outcome, self._note.inductor_options, lifted=self._space is not None)
-        self._store.put(*self._key, replace(entry, llm=SUBMITTED))
+        self._store.put(
+            *self._key, replace(entry, llm=SUBMITTED, subject=subject_of(self._note.region, self._note.line))
+        )
 
     def _cached(self) -> Entry | None:
         any_search = Settings(budget_seconds=0.0)

@@ -28,9 +28,13 @@ _CHILD = "torch_kband.measure.profiled"
 _failed: set[str] = set()  # the programs that have failed in this process
 
 
+def find_program() -> str | None:
+    return shutil.which("ncu") or shutil.which("ncu", path=f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin")
+
+
 def profile(kernels: Sequence[Kernel], region: Region, folder: str) -> list[dict[str, float] | None]:
     """The kernels must compile. `folder` is an open gate's."""
-    program = shutil.which("ncu") or shutil.which("ncu", path=f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin")
+    program = find_program()
     launches = [[call.function for call in bind(kernel, region).calls] for kernel in kernels]
     if program is None or program in _failed or not any(launches):
         return [None] * len(kernels)
