@@ -36,22 +36,26 @@ def read_versioned(path: Path, version: int, max_bytes: int) -> dict[str, Any]:
     return data
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str | bytes) -> None:
     """A reader sees the old file or the new one, never a part."""
     draft = path.parent / f".{uuid.uuid4().hex}.tmp"
     try:
-        draft.write_bytes(text.encode(errors="replace"))
+        draft.write_bytes(_encoded(text))
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def write_output(path: Path, text: str) -> None:
+def write_output(path: Path, text: str | bytes) -> None:
     """To a path that the user named: a link is followed, and a pipe or a device is written to, not replaced."""
     if path.exists() and not path.is_file():
-        path.write_bytes(text.encode())
+        path.write_bytes(_encoded(text))
     else:
         write_text(Path(os.path.realpath(path)), text)
+
+
+def _encoded(text: str | bytes) -> bytes:
+    return text if isinstance(text, bytes) else text.encode(errors="replace")
 
 
 def cause(error: Exception) -> str:
