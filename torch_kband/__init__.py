@@ -4,11 +4,25 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 if TYPE_CHECKING:
+    from torch.nn import Module
+
     from torch_kband.backend.report import Report
 
-__all__ = ["explain", "op"]
+__all__ = ["adopt", "explain", "op"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Model = TypeVar("_Model", bound="Module")
+
+
+def adopt(model: _Model, /, *, undo: bool = False) -> _Model:
+    """Mark the linear-attention and state-space mixers of a transformers model as ops, in place, and return it.
+
+    Only code compiled with kband changes. A `KbandWarning` names what was not recognised. `undo=True` takes it back.
+    """
+    from torch_kband.backend.adopt.models import adopt_model, release_model
+
+    (release_model if undo else adopt_model)(model)
+    return model
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report":

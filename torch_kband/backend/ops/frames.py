@@ -13,6 +13,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.base import VariableTracker
 from torch._guards import CompileContext
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.compiler import is_dynamo_compiling
 from torch.utils._device import DeviceContext
 
 from torch_kband.backend import dynamo
@@ -20,7 +21,7 @@ from torch_kband.backend.dynamic.symbols import compiles_so_far
 from torch_kband.backend.ops.reads import Path, Unfollowable, is_constant, is_record
 from torch_kband.region.graph import TensorSpec
 
-__all__ = ["Frame", "Operand", "RestartAnalysis", "comptime", "guard_compiled_code"]
+__all__ = ["Frame", "Operand", "RestartAnalysis", "comptime", "guard_compiled_code", "is_tracing_for_kband"]
 
 _BACKENDS = "torch_kband.backend.entry"
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -52,6 +53,18 @@ def guard_compiled_code(holds: Callable[[], bool], text: str, is_needed: Callabl
     """From inside a backend. `is_needed` is asked when the backend has returned."""
     name = InstructionTranslator.current_tx().output.install_global_by_id("__kband", holds)
     _guard(GlobalSource(name), lambda _: holds(), text, is_needed)
+
+
+def is_tracing_for_kband() -> bool:
+    answer = False
+    if is_dynamo_compiling():
+        comptime(_answer)
+    return answer
+
+
+def _answer(context: Any) -> None:
+    frame = Frame(context)
+    frame._tx.symbolic_locals["answer"] = variables.ConstantVariable.create(frame.is_for_kband)
 
 
 class Operand:
