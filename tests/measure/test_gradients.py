@@ -16,11 +16,12 @@ from torch_kband.measure.client import Gate
 from torch_kband.measure.defined import run_defined
 from torch_kband.measure.examiner import cases_for
 from torch_kband.measure.footprint import autograd_bytes
-from torch_kband.measure.gradient_plans import ByPieces, BySlices, plan_for
+from torch_kband.measure.gradient_plans import ByPieces, BySlices, Whole, plan_for
 from torch_kband.measure.pieces import pieces_of
 from torch_kband.measure.protocol import GateError, Task, uses_atomics
 from torch_kband.measure.slices import Cut, sliced
 from torch_kband.measure.tolerance import Fault
+from torch_kband.measure.unrolled import overhead_milliseconds
 from torch_kband.region.resize import resized
 from torch_kband.region.run import run
 
@@ -151,6 +152,42 @@ def test_mistakes_in_a_reversed_loop_fail(kernel, draw):
     assert draw.value in faults(*gated_case(24), kernel)
 
 
+def test_a_cotangent_that_stops_at_a_far_chunk_fails():
+    """Under ordinary gates nothing is left of it there."""
+
+    def kernel(region, inputs):
+        near = exactly(region, [*inputs[:-2], inputs[-2] * (torch.arange(96) < 80)[:, None], 0 * inputs[-1]])
+        found = exactly(region, inputs)
+        return [*(torch.cat([x[:, :8], y[:, 8:]], 1) for x, y in zip(near[:4], found)), near[4]]
+
+    region, inputs = gated_case(96)
+    inputs[3] *= 8
+    cases = cases_for(Task(region, CPU, inputs))
+    fresh, weak = cases.quick()
+    fresh.check(kernel(region, fresh.inputs))
+    with pytest.raises(Fault):
+        weak.check(kernel(region, weak.inputs))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_tiny_gradient_must_not_be_zero(dtype):
+    inputs = normal((2, 24, 8), (2, 24, 8), (24, 24), dtype=dtype)
+    region = gradient_of(lambda q, k, bias: ((q @ k.mT).float() + 1e-9 * bias.float()).softmax(-1), inputs).region
+    assert faults(region, inputs, exactly) == {}
+    found = faults(region, inputs, lambda *args: [x * (x.abs() > 1e-7) for x in exactly(*args)])
+    assert found[Draw.FRESH.value].startswith("out2 ")
+
+
+def test_the_strides_of_a_cotangent_count():
+    def kernel(region, inputs):
+        return exactly(region, [*inputs[:3], inputs[3].as_strided((8, 8, 8), (64, 8, 1))])
+
+    inputs = normal(*[(8, 8, 8)] * 3, dtype=torch.bfloat16)
+    region = gradient_of(lambda q, k, v: ((q @ k.mT).tril() @ v).transpose(0, 1), inputs).region
+    assert faults(region, inputs, exactly) == {}
+    assert Draw.FRESH.value in faults(region, inputs, kernel)
+
+
 def test_a_wrong_last_token_fails_at_a_ragged_length():
     def kernel(region, inputs):
         return (exactly if inputs[0].shape[1] % 8 == 0 else without_last_token)(region, inputs)
@@ -244,6 +281,25 @@ def test_gradients_by_slices_need_less_memory_and_add_up(name):
     assert isinstance(plan, BySlices)
     inputs += cotangents_for(gradient)
     torch.testing.assert_close(plan.run(inputs, exactly), exactly(gradient.region, inputs))
+
+
+def test_when_memory_runs_out_the_truth_is_planned_anew(monkeypatch):
+    def exhausted(*args):
+        raise torch.OutOfMemoryError
+
+    gradient, inputs = attention_case("sigmoid", 100)
+    monkeypatch.setattr(Whole, "run", exhausted)
+    assert faults(gradient.region, inputs, exactly) == {}
+    monkeypatch.setattr(BySlices, "run", exhausted)
+    with pytest.raises(GateError, match="do not fit in memory"):
+        faults(gradient.region, inputs, exactly)
+
+
+def test_the_bound_on_an_unrolled_loop_counts_its_rows_of_gradients():
+    gradient = gated_case(16)[0].gradient
+    forward, two, every = gradient.forward, replace(gradient, wanted=(0, 1, 4)).region, gradient.region
+    bounds = [overhead_milliseconds(region, {}) for region in (forward, two, every)]
+    assert bounds == pytest.approx([bounds[0] * rows for rows in (1, 3, 5)])
 
 
 def test_at_great_lengths_some_rows_have_cotangents(monkeypatch):

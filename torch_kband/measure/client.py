@@ -1,13 +1,11 @@
 """The gate, as a search uses it. No candidate is compiled or run in the caller's process."""
 
-import math
 import os
-import statistics
 import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -22,24 +20,13 @@ from torch_kband.measure.compile_pool import CompilePool
 from torch_kband.measure.draws import compact
 from torch_kband.measure.environment import host_bytes
 from torch_kband.measure.footprint import peak_bytes
-from torch_kband.measure.own_configs import Setting, fastest
-from torch_kband.measure.protocol import (
-    ITS_OWN,
-    LOWER_BOUND,
-    Baseline,
-    GateError,
-    Resources,
-    Task,
-    Trial,
-    Verdict,
-    uses_atomics,
-)
+from torch_kband.measure.own_configs import Setting
+from torch_kband.measure.protocol import Baseline, GateError, Resources, Task, Trial, Verdict, uses_atomics
 from torch_kband.measure.remote import WORKER, Remote
+from torch_kband.measure.rivals import Inductor, ItsOwn, Rival, UnrolledInductor
 from torch_kband.measure.serve import Message
 from torch_kband.measure.session import TASK_FILE
-from torch_kband.measure.unrolled import steps_compiled_in
 from torch_kband.region.graph import Region
-from torch_kband.region.resize import resized
 
 __all__ = ["Gate", "GateError", "workers_started"]
 
@@ -47,9 +34,7 @@ GPU_KERNEL_SECONDS = 20.0
 INTERPRETER_KERNEL_SECONDS = 900.0
 BASELINE_SECONDS = 32.0
 PATIENT_BASELINE_SECONDS = 180.0
-RACE_ROUNDS = 5
 _MOST_COMPILERS = 16
-_OWN_CONFIGS_SECONDS = 600.0
 _SCRATCH_ALWAYS_ALLOWED = 1 << 30
 _SCRATCH_MULTIPLE = 4  # of the memory that eager takes
 
@@ -93,12 +78,9 @@ class Gate:
         self._kernel_seconds, self._baseline_seconds = kernel_seconds, baseline_seconds
         self._memory_limit = memory_limit
         self._host_limit = host_bytes() // 2 if host_limit is None else host_limit
-        self._inductor: Baseline | None = None
         self._pool: CompilePool | None = None
-        self._baseline: Remote | None = None
 
     def __enter__(self) -> "Gate":
-        self._baseline_deadline = time.monotonic() + self._baseline_seconds
         with ExitStack() as stack:
             try:
                 self._start(stack)
@@ -137,7 +119,7 @@ class Gate:
         checked = self._every_case(kernel, written)
         if "fault" in checked:
             return Verdict(checked["fault"])
-        verdict = self._race(kernel) if self._on_gpu else Verdict()
+        verdict = self._rival.race(kernel) if self._on_gpu else Verdict()
         fault = verdict.fault or self._examiner.ask("check_again", kernel).get("fault")
         return replace(verdict, fault=fault, error=checked["error"])
 
@@ -149,22 +131,11 @@ class Gate:
         return [replies.get(kernel, {}).get("milliseconds") for kernel in kernels]
 
     def baseline(self) -> Baseline:
-        if not self._on_gpu:
-            return Baseline()
-        if self.task.region.own_kernel:
-            return Baseline(self._own[2], ITS_OWN)
-        if self._inductor is None:
-            # A compile that is late goes on, since it may still end before the race.
-            reply = self._ask_inductor("describe")
-            if reply is None:
-                reply = self._stand_in(whole_calls=False)
-                return Baseline(reply["milliseconds"], reply["baseline"])
-            self._inductor = Baseline(reply["milliseconds"], reply["baseline"], reply["code"])
-        return self._inductor
+        return self._rival.describe() if self._on_gpu else Baseline()
 
     def own_setting(self) -> Setting:
         """For the user's own kernel: the knobs at which it is what their autotuners would choose."""
-        return self._own[0] if self._on_gpu else {}
+        return self._rival.best[0] if self._on_gpu and isinstance(self._rival, ItsOwn) else {}
 
     def profile(self, kernels: Sequence[Kernel]) -> list[dict[str, float] | None]:
         region = self.task.region
@@ -179,6 +150,20 @@ class Gate:
         return self._examiner.ask("every_case", kernel, written)
 
     @cached_property
+    def _rival(self) -> Rival:
+        task = self.task
+        if task.region.own_kernel:
+            return ItsOwn(task, self._examiner, self.trials)
+
+        def compiler(region: Region) -> Remote:
+            # The task's own region goes through its file, since a large one would fill the pipe.
+            opening = ("open_baseline", self._folder, None if region is task.region else region)
+            return Remote(f"baseline {task.device}", opening, self._kernel_seconds)
+
+        kind = UnrolledInductor if task.region.forward.loops else Inductor
+        return kind(task, self._examiner, compiler, self._baseline_seconds)
+
+    @cached_property
     def _scratch_limit(self) -> int:
         memory = torch.cuda.get_device_properties(self.task.device).total_memory if self._on_gpu else self._host_limit
         eager = max(peak_bytes(region) for region in (self.task.region, *self.task.other_lengths))
@@ -191,10 +176,8 @@ class Gate:
             f"examiner {device}", ("open_examiner", folder, self._memory_limit), self._kernel_seconds, self._host_limit
         )
         remotes = [self._examiner]
-        needs_inductor = self._on_gpu and not self.task.region.own_kernel
-        if needs_inductor and self._longest_loop <= steps_compiled_in(self.task.region, self._baseline_seconds):
-            self._baseline = Remote(f"baseline {device}", ("open_baseline", folder), self._kernel_seconds)
-            remotes.append(self._baseline)
+        if self._on_gpu and self._rival.worker:
+            remotes.append(self._rival.worker)
         for remote in remotes:
             stack.callback(remote.close)
             remote.spawn()
@@ -225,88 +208,6 @@ class Gate:
             refused.set_result(str(error))
             return [refused]
         return [self._pool.submit(call) for binding in bindings for call in binding.calls] if self._pool else []
-
-    @cached_property
-    def _own(self) -> tuple[Setting, Kernel, float]:
-        def milliseconds(kernels: Sequence[Kernel]) -> list[float]:
-            trials = [x for x in self.trials(kernels, time.monotonic() + _OWN_CONFIGS_SECONDS) if x]
-            if len(trials) < len(kernels):
-                raise GateError("the configs of the op's own kernel take too long to compile")
-            return [x.milliseconds or math.inf for x in trials]
-
-        return fastest(self.task.region, milliseconds)
-
-    def _race(self, kernel: Kernel) -> Verdict:
-        if self.task.region.own_kernel:
-            # It has to win twice: in GPU time, which the host's noise does not reach, and in whole calls.
-            own = self._ask_own("trial")
-            trial = _trial(own if kernel == self._own[1] else self._examiner.ask("trial", kernel))
-            if not (first := Verdict(trial.fault, None, trial.milliseconds, own["milliseconds"], ITS_OWN)).wins:
-                return first
-        ours: list[float] = []
-        theirs: list[Message] = []
-        for _ in range(RACE_ROUNDS):
-            theirs.append(self._baseline_round())
-            reply = self._examiner.ask("race", kernel)
-            if "fault" in reply:
-                return Verdict(reply["fault"])
-            ours.append(reply["milliseconds"])
-        name = theirs[0]["baseline"]
-        baseline = statistics.median(reply["milliseconds"] for reply in theirs if reply["baseline"] == name)
-        passes = 2 if self.task.region.gradient else 1  # the time of the forward kernel will be added
-        if self._longest_loop and name == LOWER_BOUND and passes * statistics.median(ours) >= baseline:
-            baseline, name = self._closer_stand_in
-        return Verdict(milliseconds=statistics.median(ours), baseline_milliseconds=baseline, baseline=name)
-
-    def _ask_own(self, request: str) -> Message:
-        if "fault" in (reply := self._examiner.ask(request, self._own[1])):
-            raise GateError(f"the op's own kernel fails {reply['fault']}")
-        return reply | {"baseline": ITS_OWN}
-
-    def _baseline_round(self) -> Message:
-        if self.task.region.own_kernel:
-            return self._ask_own("race")
-        reply = self._ask_inductor("race")
-        if reply is None:
-            self._drop_inductor()
-        return reply or self._stand_in(whole_calls=True)
-
-    def _stand_in(self, whole_calls: bool) -> Message:
-        # Inductor may fuse the steps of an unrolled loop, so it can be far faster than eager.
-        return self._examiner.ask(*(("unrolled_bound",) if self._longest_loop else ("time_eager", whole_calls)))
-
-    @property
-    def _longest_loop(self) -> int:
-        return max((loop.length for loop in self.task.region.forward.loops), default=0)
-
-    @cached_property
-    def _closer_stand_in(self) -> tuple[float, str]:
-        """For a kernel that does not beat the lower bound: Inductor's time for fewer steps, scaled, or else eager's."""
-        region, device, length = self.task.region, self.task.device, self._longest_loop
-        steps = min(steps_compiled_in(region, self._baseline_seconds), length)
-        if steps > 1 and (short := resized(region, {length: steps}, device)):
-            remote = Remote(f"baseline {device}", ("open_baseline", self._folder, short), self._kernel_seconds)
-            with closing(remote), suppress(GateError):
-                if remote.ready_by(time.monotonic() + 2 * self._baseline_seconds, patient=True):
-                    # The host's share of a short call would be counted many times over, so only GPU time is scaled.
-                    scaled = remote.ask("describe")["milliseconds"] * length / steps
-                    name = f"inductor, scaled from {steps} steps" if steps < length else "inductor"
-                    return max(scaled, remote.ask("race")["milliseconds"]), name
-        reply = self._examiner.ask("time_eager", True)
-        return reply["milliseconds"], reply["baseline"]
-
-    def _ask_inductor(self, request: str) -> Message | None:
-        try:
-            if self._baseline is not None and self._baseline.ready_by(self._baseline_deadline, patient=True):
-                return self._baseline.ask(request)
-        except GateError:  # Inductor cannot compile the region, or its code does not fit in memory.
-            self._drop_inductor()
-        return None
-
-    def _drop_inductor(self) -> None:
-        if self._baseline is not None:
-            self._baseline.kill()
-            self._baseline = None
 
 
 def _trial(reply: Message) -> Trial:

@@ -1,0 +1,72 @@
+"""Which baseline a kernel races. Scripted workers stand for those on a GPU."""
+
+import pytest
+import torch
+
+from tests.gradient_checks import gradient_of
+from tests.measure.test_gradients import gated_case
+from torch_kband.measure.protocol import LOWER_BOUND, Baseline, GateError, Task
+from torch_kband.measure.rivals import Inductor, UnrolledInductor
+
+CPU = torch.device("cpu")
+
+
+class Worker:
+    def __init__(self, ready=True, **replies):
+        self.ready, self.replies, self.ended = ready, replies, False
+
+    def ready_by(self, deadline, patient):
+        if self.ready is None:
+            raise GateError("it cannot compile")
+        return self.ready
+
+    def ask(self, request, *arguments):
+        return dict(zip(("milliseconds", "baseline", "code"), self.replies[request]))
+
+    def close(self):
+        self.ended = True
+
+    kill = close
+
+
+def examiner(milliseconds):
+    return Worker(race=[milliseconds], time_eager=[90.0, "eager"], unrolled_bound=[3.0, LOWER_BOUND])
+
+
+def inductor(ready=True):
+    return Worker(ready, describe=[4.0, "inductor", "code"], race=[5.0, "inductor"])
+
+
+def raced(rival):
+    verdict = rival.race(None)
+    return verdict.baseline, verdict.baseline_milliseconds
+
+
+@pytest.mark.parametrize(
+    ("later", "baseline"), [(True, ("inductor", 5)), (False, ("eager", 90)), (None, ("eager", 90))]
+)
+def test_a_late_compile_counts_if_it_ends_before_the_race(later, baseline):
+    worker, task = inductor(ready=False), Task(gradient_of(torch.sin, [torch.ones(4)]).region, CPU)
+    rival = Inductor(task, examiner(1.0), lambda region: worker, 1.0)
+    assert (rival.describe(), worker.ended) == (Baseline(90, "eager"), False)
+    worker.ready = later
+    assert (raced(rival), worker.ended) == (baseline, not later)
+    assert rival.describe().code == ("code" if later else None)
+
+
+@pytest.mark.parametrize(
+    ("backward", "milliseconds", "seconds", "baseline"),
+    [
+        (False, 2.0, 1, (LOWER_BOUND, 3)),
+        (True, 1.0, 1, (LOWER_BOUND, 3)),
+        (True, 2.0, 1, ("eager", 90)),
+        (True, 2.0, 11, ("inductor, scaled from 4 steps", 20)),
+        (True, 2.0, 100, ("inductor", 5)),
+    ],
+)
+def test_a_long_loop_gets_a_closer_baseline_only_if_its_passes_miss_the_bound(
+    backward, milliseconds, seconds, baseline
+):
+    region = gated_case(20)[0]
+    task = Task(region if backward else region.forward, CPU)
+    assert raced(UnrolledInductor(task, examiner(milliseconds), lambda region: inductor(), seconds)) == baseline
