@@ -7,7 +7,7 @@ kernel that crashes the examiner.
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, cast
 from unittest import mock
 
@@ -99,10 +99,16 @@ class InductorSession(Session):
         return {"code": code and code[:_MOST_CHARACTERS]}
 
     def describe(self) -> dict[str, Any]:
-        with self.device_turn(), tf32(self.task.region.allow_tf32):
-            milliseconds = timing.queued_milliseconds(self.call)
-        return {"milliseconds": milliseconds, "baseline": "inductor"} | self.code()
+        return {"milliseconds": self._gpu_milliseconds, "baseline": "inductor"} | self.code()
 
     def race(self) -> dict[str, Any]:
         with self.device_turn(), tf32(self.task.region.allow_tf32):
-            return {"milliseconds": timing.call_milliseconds(self.call), "baseline": "inductor"}
+            milliseconds = timing.call_milliseconds(self.call)
+        if self.task.region.gradient:  # its calls also pay for autograd on the host, as a step does with any kernel
+            milliseconds = min(milliseconds, self._gpu_milliseconds)
+        return {"milliseconds": milliseconds, "baseline": "inductor"}
+
+    @cached_property
+    def _gpu_milliseconds(self) -> float:
+        with self.device_turn(), tf32(self.task.region.allow_tf32):
+            return timing.queued_milliseconds(self.call)
