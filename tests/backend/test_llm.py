@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import torch_kband
 from tests.model_server import model_server
 from tests.scripted_server import CutShort, Hang, Raw, Reply, Reset, ScriptedServer, Status, dead_url, in_turn
-from tests.written import balance, balance_input, balance_kernel, fenced, role_of
+from tests.written import balance, balance_backward_kernel, balance_input, balance_kernel, fenced, role_of
 from torch_kband.backend.resolve import KbandWarning
 from torch_kband.backend.shares import Share, Shares
 from torch_kband.cache.store import Store
@@ -28,6 +28,12 @@ from torch_kband.settings import read_settings
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 KEY = "sk-never-to-be-seen-0123456789"
+RESTATED = "def restated(in0, in1, in2):\n    return (in1 @ in0.mT).softmax(-1) @ in2\n"  # k is read first
+
+
+def ranked_attention(q, k, v):
+    scores = q @ k.mT
+    return (scores - scores.topk(1).values).softmax(-1) @ v
 
 
 @pytest.fixture
@@ -70,13 +76,49 @@ def test_a_repaired_kernel_is_cached_and_then_used_without_an_llm(use, monkeypat
     torch.testing.assert_close(torch.compile(balance, backend="kband")(x), balance(x))
 
 
-def test_a_restatement_is_lifted_by_the_compiler(use):
-    def ranked_attention(q, k, v):
-        scores = q @ k.mT
-        return (scores - scores.topk(1).values).softmax(-1) @ v
+def assert_trains_as_eager(function, *inputs):
+    torch._dynamo.reset()
+    ours, theirs = (f(*inputs) for f in (torch.compile(function, backend="kband"), function))
+    weights = torch.randn_like(theirs).mT.contiguous().mT
+    torch.testing.assert_close(*(torch.autograd.grad(x, inputs, weights) for x in (ours, theirs)))
 
-    restated = "def restated(in0, in1, in2):\n    return (in1 @ in0.mT).softmax(-1) @ in2\n"  # k is read first
-    with ScriptedServer(in_turn(fenced(restated))) as server:
+
+@pytest.mark.slow
+def test_a_written_forward_kernel_trains_without_a_backward_one_and_then_with_one(use, monkeypatch):
+    x = balance_input().requires_grad_()
+    with monkeypatch.context() as patch, ScriptedServer(in_turn(fenced(balance_kernel()), "No.")) as server:
+        patch.setitem(bandit.POLICIES, "default", bandit.Policy(llm_rounds=1))
+        use(server.url, "weak")
+        region = only_region(balance, x)
+        assert (region.status, region.lowering, region.backward.status) == ("replaced", "written", "kept")
+        assert "got no kernel from the LLM" in region.backward.reason
+        assert_trains_as_eager(balance, x)
+
+    with ScriptedServer(in_turn(*(fenced(balance_backward_kernel(steps)) for steps in (2, 6)))) as server:
+        use(server.url, "strong")
+        assert only_region(balance, x).backward.lowering == "written"
+    first, repair = (request.prompt for request in server.requests)
+    assert "The kernel is the backward pass" in first and "out0 has RMS error" in repair
+
+    monkeypatch.delenv("KBAND_LLM_MODEL")
+    backward = only_region(balance, x).backward
+    assert (backward.status, backward.cached, backward.llm["model"]) == ("replaced", True, "strong")
+    assert_trains_as_eager(balance, (3 * balance_input()).requires_grad_())
+
+
+@pytest.mark.slow
+def test_one_restatement_serves_both_passes(use):
+    inputs = [x.requires_grad_() for x in torch.randn(3, 1, 20, 4).split(1)]
+    with ScriptedServer(in_turn(fenced(RESTATED))) as server:
+        use(server.url)
+        region = only_region(ranked_attention, *inputs)
+        assert_trains_as_eager(ranked_attention, *inputs)
+    assert [role_of(request.prompt) for request in server.requests] == ["restate", "restate"]
+    assert region.backward.status == "replaced" and region.backward.lowering.startswith("restated")
+
+
+def test_a_restatement_is_lifted_by_the_compiler(use):
+    with ScriptedServer(in_turn(fenced(RESTATED))) as server:
         use(server.url)
         region = only_region(ranked_attention, *torch.randn(3, 1, 70, 16).mul(0.5).split(1))
     assert [role_of(request.prompt) for request in server.requests] == ["restate"]
