@@ -1,7 +1,7 @@
 """Which blocks of columns a block of rows visits: a band in closed form, any other mask from a survey."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,8 +10,8 @@ import torch
 from torch_kband.formula import build
 from torch_kband.formula.nodes import Const, Expr, Index, Load, Named, Output
 from torch_kband.lower.frame import COLUMN, ROW, Frame, Place, State, block_of
-from torch_kband.lower.mask import Band, Mask, inside, where_live
-from torch_kband.lower.pairwise import Pairwise, buffered
+from torch_kband.lower.mask import Band, Mask, find_mask, inside, where_live
+from torch_kband.lower.pairwise import Pairwise, Sweep, buffered
 from torch_kband.lower.schedule import Schedule
 from torch_kband.lower.writer import KernelDraft, Writer, cdiv
 from torch_kband.tile.builder import Operand, named
@@ -80,6 +80,16 @@ def band_stretches(frame: Frame, row: Index, column: Index, band: Band, size: in
 def needs_survey(mask: Mask, row: Index, column: Index) -> bool:
     """Whether the mask can empty blocks inside its band."""
     return column in inside(mask.live, mask.band, row, column).free
+
+
+def masks_to_survey(shape: Pairwise, trips: Iterable[Sequence[Sweep]]) -> list[Expr]:
+    masks = ((find_mask(shape, sweeps, read_inputs=True), sweeps[0].column) for sweeps in trips)
+    return [mask.live for mask, column in masks if needs_survey(mask, shape.row, column)]
+
+
+def survey_pays(shape: Pairwise, masks: Sequence[Expr]) -> bool:
+    """It does when programs share it, or when it reads a vector."""
+    return bool(masks) and not any(live.reads_data and {*shape.batch, shape.row} <= live.free for live in masks)
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,9 @@ from typing import Any
 from torch_kband.formula.nodes import Reduce
 from torch_kband.lift.lifter import lift
 from torch_kband.lower import chunked, streamed
-from torch_kband.lower.columns import needs_survey
+from torch_kband.lower.columns import masks_to_survey, survey_pays
 from torch_kband.lower.drafting import Drafting
 from torch_kband.lower.factorise import factorise
-from torch_kband.lower.mask import find_mask
 from torch_kband.lower.pairwise import recognise
 from torch_kband.lower.schedule import Schedule
 from torch_kband.lower.writer import KernelDraft, tile_size
@@ -53,14 +52,11 @@ class PairwiseSpace(Drafting):
         self._values = tile_size(shape.channel.extent) if shape.channel else 16
         dots = (node for sweep in shape.sweeps for node in sweep.weight.walk() if isinstance(node, Reduce))
         self._features = sum(tile_size(dot.index.extent) for dot in set(dots))
-        masks = [(find_mask(shape, sweeps, read_inputs=True), sweeps[0].column) for sweeps in streamed.passes(shape)]
-        self._surveyed = [mask.live for mask, column in masks if needs_survey(mask, shape.row, column)]
+        self._surveyed = masks_to_survey(shape, streamed.passes(shape))
         self.build(self.starts()[0])
 
     def starts(self) -> list[Schedule]:
-        # A survey pays when programs share it, or when it reads a vector.
-        outer = {*self.shape.batch, self.shape.row}
-        survey = bool(self._surveyed) and all(not (live.reads_data and outer <= live.free) for live in self._surveyed)
+        survey = survey_pays(self.shape, self._surveyed)
         by_dot, values = "scan_by_dot" in self.choices("streamed"), min(self._values, 128)
         schedules = [replace(start, values=values, survey=survey, scan_by_dot=by_dot) for start in _STREAMED_STARTS]
         if self._surveyed:

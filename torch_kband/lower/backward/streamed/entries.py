@@ -1,10 +1,11 @@
 """The gradient of a load that varies with both the row and the column, such as a bias. Each gets its own function."""
 
-from collections.abc import Callable, Sequence
+from math import prod
 
 from torch_kband.formula import integers, rewrite
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.nodes import Expr, Index, Load
+from torch_kband.lower.backward.streamed import sums
 from torch_kband.lower.backward.streamed.task import Task, blocks_apart
 from torch_kband.lower.frame import COLUMN, ROW, Frame, Place, State, block_of
 from torch_kband.lower.writer import Writer, cdiv
@@ -18,7 +19,7 @@ def write_entries(task: Task, column: Index, load: Load, cotangent: Expr) -> Non
     name = task.draft.unused_name(f"{task.name}_entries")
     if rewrite.substitute(load, {index: integers.shifted(index, 1) for index in (row, column)}) is load:
         _by_diagonals(task, writer, column, load, cotangent, name)
-    elif task.shape.row.extent * column.extent <= load.tensor.spec.empty("meta").numel():
+    elif row.extent * column.extent <= prod(load.tensor.spec.shape):
         _by_tiles(task, writer, column, load, cotangent, name)
     else:
         raise Unsupported("a gradient of a table that pairs look up by anything but their distance")
@@ -35,20 +36,9 @@ def _by_tiles(task: Task, writer: Writer, column: Index, load: Load, cotangent: 
     for index, axis in ((row, Axis(ROW, "r", 2 * _TILE)), (column, Axis(COLUMN, "c", 2 * _TILE))):
         places[index] = block_of(writer, index, axis, tiles("mul", numbers[index], axis.size))
     frame, shared = Frame(writer, places), [index for index in batch if index not in numbers]
-    total = _summed(frame, shared, lambda at: at(cotangent), tiles.broadcast(0.0, frame.axes((row, column))))
-    task.collector.store(frame, load, total, blocks_apart(frame, numbers), name)
-
-
-def _summed(frame: Frame, indices: Sequence[Index], term: Callable[[Frame], Value], onto: Value) -> Value:
-    if not indices:
-        return frame.tiles("add", onto, term(frame))
-    index, *others = indices
-
-    def step(number: Value, state: State) -> State:
-        return {"slopes": _summed(frame.at(index, Place(number)), others, term, state["slopes"])}
-
-    span = (0, frame.writer.length(index), 1)
-    return frame.tiles.loop(index.name, span, {"slopes": onto}, step, index.extent)["slopes"]
+    empty = {"slopes": tiles.broadcast(0.0, frame.axes((row, column)))}
+    total = sums.over(frame, shared, empty, lambda at, x: {"slopes": tiles("add", x["slopes"], at(cotangent))})
+    task.collector.store(frame, load, total["slopes"], blocks_apart(frame, numbers), name)
 
 
 def _by_diagonals(task: Task, writer: Writer, column: Index, load: Load, cotangent: Expr, name: str) -> None:

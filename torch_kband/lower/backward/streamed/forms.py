@@ -1,7 +1,9 @@
 """A pairwise shape, rewritten into the form whose gradients are simplest to take."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import cache
 
 from torch_kband.formula import build, integers, rewrite
 from torch_kband.formula.errors import Unsupported
@@ -9,6 +11,7 @@ from torch_kband.formula.nodes import Const, Expr, Index, Load, Named, Op, Outpu
 from torch_kband.lower.pairwise import Pairwise, Running
 
 MAX_UNROLLED = 8
+_LEAST_FACTOR = 1e-30  # whose reciprocal, times a cotangent, still fits in float32
 
 
 def prepared(shape: Pairwise) -> Pairwise:
@@ -16,6 +19,7 @@ def prepared(shape: Pairwise) -> Pairwise:
     while grouped := _grouped_index(shape):
         shape = _split(shape, *grouped)
     shape = _without_products(_by_row(shape))
+    shape = replace(shape, outputs=tuple(Output(x.target, _without_idle_shifts(x.value)) for x in shape.outputs))
     columns = {sweep.column for sweep in shape.sweeps}
     shape = _changed(shape, lambda expr: _unrolled(expr, shape.row, columns))
     if any(sweep.value and sweep.value.names() for sweep in shape.sweeps):
@@ -73,9 +77,39 @@ def _by_row(shape: Pairwise) -> Pairwise:
     """A result that rows share counts as each row's own, so its cotangent needs no sum over programs."""
     outer, names = (*shape.batch, shape.row), dict[Expr, Expr]()
     for sweep in shape.sweeps:
-        names[sweep.result] = Named(sweep.result.name, (*outer, *filter(None, [sweep.value and shape.channel])))
+        channel = [shape.channel] if sweep.value and shape.channel else []
+        names[sweep.result] = Named(sweep.result.name, (*outer, *channel))
     names |= {each.result: Named(each.result.name, (*outer, each.column)) for each in shape.running}
     return _changed(shape, lambda expr: rewrite.replace(expr, names))
+
+
+def _without_idle_shifts(value: Expr) -> Expr:
+    """The maximum in a softmax that is written out cancels. Its gradient, which is 0, would cost one more product."""
+    by_shift: dict[Expr, dict[Expr, Expr]] = {}
+    for node in value.walk():
+        match node:
+            case Op("exp", (Op("sub", (score, shift)),)) if shift.names():
+                by_shift.setdefault(shift, {})[node] = build.exp(build.sub(score, build.apply("stop", shift)))
+    for fixed in by_shift.values():
+        if _cancel(fixed, value):
+            value = rewrite.replace(value, fixed)
+    return value
+
+
+def _cancel(parts: Collection[Expr], value: Expr) -> bool:
+    """Whether the value stays the same when all these parts are multiplied by one number."""
+
+    @cache
+    def degree(node: Expr) -> float:
+        """The power of that number by which the node changes, or NaN."""
+        match node:
+            case Op("mul" | "div" as name, (left, right)):
+                return degree(left) + degree(right) * (1 if name == "mul" else -1)
+            case Op("add" | "sub" | "where", (*_, left, right)):
+                return degree(left) if right is build.ZERO or degree(left) == degree(right) else math.nan
+        return math.nan if any(map(degree, node.children)) else float(node in parts)
+
+    return degree(value) == 0
 
 
 def _without_products(shape: Pairwise) -> Pairwise:
@@ -94,18 +128,32 @@ def _logarithm(factor: Expr) -> Expr:
     match factor:
         case Const(value) if value > 0:
             return build.apply("log", factor)
-        case Op("where" | "join" as name, (condition, then, otherwise)):
-            return build.apply(name, condition, _logarithm(then), _logarithm(otherwise))
         case Op("mul", (left, right)):
             return build.add(_logarithm(left), _logarithm(right))
         case Op("exp", (exponent,)):
             return exponent
-        case Op("sub", (build.ONE, Op("sigmoid", (logit,)))):
-            return _logarithm(build.apply("sigmoid", build.scale(-1, logit)))
+    match core := _under_constants(factor):
+        case Op("where" | "join" as name, (condition, *branches)):
+            return build.apply(name, condition, *(_logarithm(rewrite.replace(factor, {core: x})) for x in branches))
         case Op("sigmoid", (logit,)):
-            tail = build.apply("log1p", build.exp(build.scale(-1, build.apply("abs", logit))))
-            return build.sub(build.apply("minimum", logit, build.ZERO), tail)
+            # The factor is a mixture of its two ends, in which nothing cancels.
+            ends = (rewrite.replace(factor, {core: end}) for end in (build.ZERO, build.ONE))
+            sides = zip((build.constant_factor(end)[0] for end in ends), (build.scale(-1, logit), logit))
+            match [(end, side) for end, side in sides if end]:
+                case [(end, side)] if end > 0:
+                    tail = build.apply("log1p", build.exp(build.scale(-1, build.apply("abs", side))))
+                    return build.add(build.sub(build.apply("minimum", side, build.ZERO), tail), Const(math.log(end)))
+                case both if both and all(end > _LEAST_FACTOR for end, _ in both):
+                    return build.apply("log", rewrite.total(build.scale(x, build.apply("sigmoid", y)) for x, y in both))
     raise Unsupported("a gradient through a running product along a row, of factors that may be 0 or negative")
+
+
+def _under_constants(expr: Expr) -> Expr:
+    """x, for a * x + b."""
+    match expr:
+        case Op("add" | "sub" | "mul", (Const(), inner) | (inner, Const())):
+            return _under_constants(inner)
+    return expr
 
 
 def _unrolled(expr: Expr, row: Index, columns: set[Index]) -> Expr:

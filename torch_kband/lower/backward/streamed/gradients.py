@@ -113,9 +113,8 @@ class _Writing:
 
     def _columns(self, side: Side) -> None:
         column, terms = side.flow.column, side.flow.terms[side.flow.column]
-        groups = [[term] for term in terms if term.feature] if self.schedule.apart else []
-        groups[:1] = [[term for term in terms if [term] not in groups[1:]]]
-        for group in groups:
+        alone = [term for term in terms if term.feature][1:] if self.schedule.apart else []
+        for group in ([term for term in terms if term not in alone], *([term] for term in alone)):
             write_columns(self.task, replace(side, flow=replace(side.flow, terms={column: group})), self.turned)
 
     def _flows(self, sweeps: Sequence[Sweep], is_source: IsActive) -> list[tuple[Flow, list[Sweep]]]:

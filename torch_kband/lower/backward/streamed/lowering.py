@@ -12,8 +12,7 @@ from torch_kband.lower.backward.streamed.loss import loss_of
 from torch_kband.lower.backward.streamed.results import can_ride
 from torch_kband.lower.backward.streamed.tiling import FIRST, fitted
 from torch_kband.lower.backward.wiring import Wiring
-from torch_kband.lower.columns import needs_survey
-from torch_kband.lower.mask import find_mask
+from torch_kband.lower.columns import masks_to_survey, survey_pays
 from torch_kband.lower.pairwise import Pairwise
 from torch_kband.lower.precision import Arithmetic
 from torch_kband.lower.schedule import Schedule
@@ -34,16 +33,12 @@ class StreamedBackward:
         self._form, self._wiring, self._narrow = form, wiring, arithmetic.narrow
         self._loss = loss_of(prepared(form), wiring)
         shape = self._loss.shape
-        masks = [(find_mask(shape, sweeps, read_inputs=True), sweeps[0].column) for sweeps in by_column(shape.sweeps)]
-        self._surveyed = [mask.live for mask, column in masks if needs_survey(mask, shape.row, column)]
-        if not can_survey(shape, lambda load: load.tensor.name in wiring.gradients):
-            self._surveyed = []
+        may_survey = can_survey(shape, lambda load: load.tensor.name in wiring.gradients)
+        self._surveyed = masks_to_survey(shape, by_column(shape.sweeps)) if may_survey else []
 
     def starts(self) -> list[Schedule]:
         shape = self._loss.shape
-        # A survey pays when programs share it, or when it reads a vector.
-        outer = {*shape.batch, shape.row}
-        survey = bool(self._surveyed) and all(not (live.reads_data and outer <= live.free) for live in self._surveyed)
+        survey = survey_pays(shape, self._surveyed)
         schedules = [replace(start, survey=survey, scan_by_dot="scan_by_dot" in self.choices()) for start in _STARTS]
         if self._surveyed:
             schedules.append(replace(schedules[0], survey=not survey))

@@ -92,7 +92,8 @@ def write_results(task: Task, schedule: Schedule, reached: Collection[Expr], rid
         factor = cotangents[rider.sweep]
         if rider.sweep in ties:
             factor = tiles("mul", factor, frame(_share(ties[rider.sweep][0])))
-        sums.seed(taped, rider.term, row, tiles("mul", frame(rider.result), factor))
+        total = frame(rider.result)  # 0 in a row that the mask empties, where the factor may be infinite
+        sums.seed(taped, rider.term, row, tiles("where", tiles("eq", total, 0.0), 0.0, tiles("mul", total, factor)))
     name = task.draft.unused_name(f"{task.name}_results")
     tape.flush(blocks_apart(frame, numbers), name, leaves)
 

@@ -127,16 +127,7 @@ def write_columns(task: Task, side: Side, schedule: Schedule) -> None:
         after = side.add(frame, simplify, state | carried, schedule.scan_by_dot)
         return {key: after[key] for key in state}
 
-    def over(frame: Frame, indices: Sequence[Index], state: State) -> State:
-        if not indices:
-            return side.sweep(frame, numbers, state, tile)
-        index, *others = indices
-        span = (0, writer.length(index), 1)
-        return writer.tiles.loop(
-            index.name, span, state, lambda n, x: over(frame.at(index, Place(n)), others, x), index.extent
-        )
-
-    state = over(frame, members, side.start(frame))
+    state = sums.over(frame, members, side.start(frame), lambda at, x: side.sweep(at, numbers, x, tile))
     tape, name = task.tape(writer), task.draft.unused_name(f"{task.name}_columns")
     taped = sums.taping(held).taped(tape)
     for key, term in side.terms.items():

@@ -1,6 +1,6 @@
 """The sums of a flow's terms, tile by tile, and their way into the tape."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from torch_kband.formula import rewrite
 from torch_kband.formula.nodes import Expr, Index, Reduce
@@ -20,6 +20,18 @@ def taping(frame: Frame) -> Taping:
 def edges_first(stretches: Sequence[Stretch]) -> Sequence[Stretch]:
     """If the unmasked loop comes first, ptxas makes each step of every product wait for the one before."""
     return stretches[::-1] if stretches[0].whole else stretches
+
+
+def over(frame: Frame, indices: Sequence[Index], state: State, step: Callable[[Frame, State], State]) -> State:
+    """A loop for each index, one inside the other."""
+    if not indices:
+        return step(frame, state)
+    index, *others = indices
+
+    def body(number: Value, state: State) -> State:
+        return over(frame.at(index, Place(number)), others, state, step)
+
+    return frame.tiles.loop(index.name, (0, frame.writer.length(index), 1), state, body, index.extent)
 
 
 def with_looped_sums(frame: Frame, exprs: Iterable[Expr], first: Index, second: Index) -> Frame:
