@@ -1,17 +1,37 @@
 """Writing all of a recurrence's carries and outputs over the same indices."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+
+import torch
 
 from torch_kband.formula import integers, rewrite
 from torch_kband.formula.errors import Unsupported
-from torch_kband.formula.nodes import Const, Expr, Index, Load, Op, Output
+from torch_kband.formula.nodes import Const, Expr, Index, Load, Op, Output, Tensor
 from torch_kband.formula.outputs import substituted
 from torch_kband.formula.recurrence import Carry, Recurrence
 
 
 def own_indices(carry: Carry) -> list[Index]:
     return [index for index in carry.before.indices if isinstance(index, Index)]
+
+
+def with_one_precision(form: Recurrence) -> Recurrence:
+    """A cast marks a load as fit to be rounded, and under autocast that hides which loads are equal.
+
+    States lose their marks. In the updates, an input with a mark anywhere has it everywhere.
+    """
+    own = {tensor: x.before.precision for x in form.carries for tensor in (x.before.tensor, x.after)}
+    loads = (load for carry in form.carries for load in carry.update.loads())
+    narrowest = {load.tensor: load.precision for load in sorted(loads, key=lambda load: -load.precision.itemsize)}
+
+    def marked(expr: Expr, precisions: Mapping[Tensor, torch.dtype]) -> Expr:
+        others = (x for x in expr.loads() if precisions.get(x.tensor, x.precision) != x.precision)
+        return rewrite.replace(expr, {x: Load(x.tensor, x.indices, precisions[x.tensor]) for x in others})
+
+    carries = tuple(replace(x, update=marked(x.update, narrowest | own)) for x in form.carries)
+    outputs, finals = (tuple(Output(x.target, marked(x.value, own)) for x in xs) for xs in (form.outputs, form.finals))
+    return replace(form, carries=carries, outputs=outputs, finals=finals)
 
 
 def aligned(form: Recurrence, main: Carry, names: dict[Index, Index]) -> Recurrence:

@@ -51,7 +51,17 @@ class MatrixState:
     @property
     def is_coupled(self) -> bool:
         """Whether what it writes depends on what it holds."""
-        return any(write.read for write in self.writes)
+        return self.coupled > 0
+
+    @property
+    def coupled(self) -> int:
+        """How many of its writes read it."""
+        return sum(bool(write.read) for write in self.writes)
+
+    @property
+    def sources(self) -> int:
+        """How many of its writes bring a value."""
+        return sum(bool(write.value) for write in self.writes)
 
 
 @dataclass(frozen=True)

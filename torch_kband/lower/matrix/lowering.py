@@ -1,6 +1,6 @@
 """The chunked lowering's first guesses and choices."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -81,16 +81,18 @@ class Chunked:
         return choices
 
     def starts(self) -> list[Schedule]:
-        return list(dict.fromkeys(self.fitted(start, self.choices()) for start in _STARTS))
+        return list(dict.fromkeys(self.fitted(start, self.choices(), self._bytes) for start in _STARTS))
 
-    def fitted(self, start: Schedule, choices: Mapping[str, tuple[Any, ...]]) -> Schedule:
+    def fitted(
+        self, start: Schedule, choices: Mapping[str, tuple[Any, ...]], shared_bytes: Callable[[Schedule], int]
+    ) -> Schedule:
         form = self.form
         values = min(choices["values"], key=lambda size: abs(size - start.values))
         start = replace(start, values=values, scan_by_dot=start.scan_by_dot and "scan_by_dot" in choices)
-        coupled = max(sum(bool(write.read) for write in state.writes) for state in form.states)
+        coupled = max(state.coupled for state in form.states)
         if coupled > 1:  # the work of the inverse grows with the cube of their number
             start = replace(start, rows=min(start.rows, 32 if coupled == 2 else 16))
-        while self._bytes(start) > _SHARED_BYTES and (start.rows > 16 or start.stages > 2):
+        while shared_bytes(start) > _SHARED_BYTES and (start.rows > 16 or start.stages > 2):
             start = (
                 replace(start, stages=start.stages - 1) if start.stages > 2 else replace(start, rows=start.rows // 2)
             )
@@ -106,9 +108,8 @@ class Chunked:
         keys, width = self._keys, 0
         for state in self.form.states:
             reads, writes = len(state.reads), len(state.writes)
-            coupled, sources = (sum(bool(getattr(x, part)) for x in state.writes) for part in ("read", "value"))
-            width += keys * (reads + writes + coupled) + schedule.values * sources
-            width += schedule.rows * (reads * writes + coupled * sources)
+            width += keys * (reads + writes + state.coupled) + schedule.values * state.sources
+            width += schedule.rows * (reads * writes + state.coupled * state.sources)
         return self.itemsize * (schedule.stages * schedule.rows * width + 2 * keys * schedule.values)
 
     def write(self, draft: KernelDraft, schedule: Schedule) -> None:

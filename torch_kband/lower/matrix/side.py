@@ -8,7 +8,7 @@ import torch
 from torch_kband.formula import build, integers, rewrite
 from torch_kband.formula.nodes import Const, Expr, Index, Load, Output, Tensor
 from torch_kband.formula.recurrence import Carry, Recurrence
-from torch_kband.lower.matrix.alignment import own_indices
+from torch_kband.lower.matrix.alignment import own_indices, with_one_precision
 from torch_kband.lower.matrix.form import largest_carry
 from torch_kband.region.graph import TensorSpec
 
@@ -22,7 +22,7 @@ class Parts:
 
 def ways_to_part(form: Recurrence) -> Iterator[Parts]:
     """With no side at all, with what the largest carry reads, and with all that does not read it."""
-    form = _without_delays(form)
+    form = with_one_precision(_without_delays(form))
     yield Parts(form)
     if form.carries:
         main = largest_carry(form)

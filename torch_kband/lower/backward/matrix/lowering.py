@@ -5,15 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from torch_kband.formula.errors import Unsupported
-from torch_kband.formula.nodes import Output
 from torch_kband.formula.recurrence import Recurrence
 from torch_kband.lower.backward.collector import Collector
 from torch_kband.lower.backward.matrix.functions import BackwardFunctions
 from torch_kband.lower.backward.matrix.gradients import key_side
+from torch_kband.lower.backward.matrix.reads import given_part
 from torch_kband.lower.backward.steps.scanned import ScannedBackward
 from torch_kband.lower.backward.steps.stepped import SteppedBackward
 from torch_kband.lower.backward.wiring import Wiring
-from torch_kband.lower.matrix.form import MatrixForm
 from torch_kband.lower.matrix.lowering import Chunked
 from torch_kband.lower.precision import Arithmetic
 from torch_kband.lower.schedule import Schedule
@@ -24,6 +23,7 @@ _LONG = Schedule("chunked", rows=64, columns=64, values=64, stages=4, hoist=True
 _SHORT = replace(_LONG, rows=32, side_warps=2)
 _STARTS = (
     _LONG,
+    replace(_LONG, values=128),
     replace(_LONG, columns=32, max_registers=168),
     replace(_SHORT, side_warps=4, apart=True),
     replace(_LONG, transposed=False, apart=True, stages=3),
@@ -40,7 +40,7 @@ class MatrixBackward:
     def __init__(self, form: Recurrence, wiring: Wiring, arithmetic: Arithmetic) -> None:
         self._forward, self._wiring = Chunked(form, arithmetic), wiring
         self._last_resort = SteppedBackward(form, wiring, arithmetic)
-        self.form = matrix = _given(self._forward.form, wiring)
+        self.form = matrix = given_part(self._forward.form, wiring)
         values, keys = tile_size(matrix.value.extent if matrix.value else 1), tile_size(matrix.key.extent)
         self._keys, fitting = keys, _STATE_BYTES // (self._forward.itemsize * keys)
         self._values = min(values, _MOST_VALUES, 1 << (fitting.bit_length() - 1))
@@ -59,15 +59,28 @@ class MatrixBackward:
         starts = [self._fitted(start) for start in _STARTS]
         # With more than one query and one key, the tiles of a gate for each key do not fit in the registers.
         if any(self.form.key in state.decay.free and state.is_coupled for state in self.form.states):
-            starts[:2] = starts[1], starts[0]
+            starts.insert(0, starts.pop(2))
         return list(dict.fromkeys(starts))
 
     def _fitted(self, start: Schedule) -> Schedule:
-        start, form = self._forward.fitted(start, self.choices()), self.form
+        start, form = self._forward.fitted(start, self.choices(), self._bytes), self.form
         # Each block of keys would leave a share of the gradient of whatever a sum along all keys reads.
         has_sums = form.row_values or any(expr.depth for expr in key_side(form))
         columns = self._keys if has_sums else min(start.columns, self._keys)
-        return replace(start, columns=columns, segments=start.segments if start.segments >= _FEWEST_SEGMENTS else 1)
+        segments = start.segments if start.segments >= _FEWEST_SEGMENTS else 1
+        warps, side_warps = (8 if start.values > 64 else start.warps), (8 if columns > 64 else start.side_warps)
+        return replace(start, columns=columns, segments=segments, warps=warps, side_warps=side_warps)
+
+    def _bytes(self, schedule: Schedule) -> int:
+        """Of shared memory, roughly. A program takes only one of the two walks."""
+        keys, values, rows, there, back = self._keys, schedule.values, schedule.rows, 0, 0
+        for state in self.form.states:
+            reads, writes = len(state.reads), len(state.writes)
+            there += keys * (writes + state.coupled) + (values + rows * state.coupled) * state.sources
+            back += keys * (writes + state.coupled) + (keys + values + rows * writes) * reads
+        is_in_registers = schedule.transposed and values <= 64  # the state, as an operand
+        copies = 2 if self._forward.itemsize > 2 else 0 if is_in_registers else 1
+        return self._forward.itemsize * (schedule.stages * rows * max(there, back) + copies * keys * values)
 
     def write(self, draft: KernelDraft, schedule: Schedule) -> None:
         form, wiring, parts = self.form, self._wiring, self._forward.parts
@@ -100,17 +113,3 @@ def _side_backward(side: Recurrence, wiring: Wiring, arithmetic: Arithmetic) -> 
         return ScannedBackward(side, wiring, arithmetic)
     except Unsupported:
         return SteppedBackward(side, wiring, arithmetic)
-
-
-def _given(form: MatrixForm, wiring: Wiring) -> MatrixForm:
-    """Without the results that have no cotangent, and the reads that only those need."""
-
-    def given(results: tuple[Output, ...]) -> tuple[Output, ...]:
-        return tuple(result for result in results if wiring.cotangent(result.target))
-
-    needed = {name for output in given(form.outputs) for name in output.value.names()}
-    for name, _, body in reversed(form.across):
-        needed.update(body.names() if name in needed else ())
-    states = tuple(replace(x, reads=tuple(read for read in x.reads if read[0] in needed)) for x in form.states)
-    across = tuple(reduction for reduction in form.across if reduction[0] in needed)
-    return replace(form, states=states, across=across, outputs=given(form.outputs), finals=given(form.finals))
