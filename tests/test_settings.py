@@ -138,3 +138,16 @@ def test_a_bad_llm_option_is_named_without_its_secret(key, value):
     with pytest.raises(ValueError, match=key) as error:
         read_settings(None, {key: value})
     assert "hunter2" not in str(error.value)
+
+
+def test_bundles_are_paths_and_urls(monkeypatch, tmp_path):
+    url = "https://me:hunter2@example.invalid:8443/k.zip"
+    monkeypatch.setenv("KBAND_BUNDLES", f" ~/My A.zip{os.pathsep}b.zip, {url},\r\npackage://model/k.zip\r")
+    settings = read_settings()[0]
+    assert settings.bundles == (str(tmp_path / "My A.zip"), str(Path.cwd() / "b.zip"), url, "package://model/k.zip")
+    assert read_settings(None, {"bundles": [tmp_path / "a,b:c.zip"]})[0].bundles == (str(tmp_path / "a,b:c.zip"),)
+    assert read_settings(None, {"bundles": tmp_path})[0].bundles == (str(tmp_path),)
+    for bad in (f"a.zip{os.pathsep}{url}", 3):
+        with pytest.raises(ValueError, match="commas between") as refusal:
+            read_settings(None, {"bundles": bad})
+        assert "hunter2" not in str(refusal.value) + repr(settings)

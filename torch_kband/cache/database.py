@@ -6,21 +6,23 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import diskcache
 from diskcache.core import DBNAME, MODE_RAW
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from torch_kband.cache.salvage import table_rows
 
 BUSY_SECONDS = 2.0
 WRITER_SECONDS = 15.0
+QUEUE_SECONDS = 120.0  # the longest wait behind writers that get on with their work
 # SQLite's words for faults that lie outside the file. Python has their codes only from 3.11.
 _NO_DAMAGE = ("locked", "locking", "disk is full", "readonly", "disk I/O", "unable to open", "interrupted")
 _AFTER_ANY_KEY = "\U0010ffff"
 
 Changes = Mapping[str, str | None]  # None deletes a row
+_Result = TypeVar("_Result")
 
 
 class Damaged(Exception):
@@ -67,7 +69,7 @@ def update(folder: Path, change: Callable[[Callable[..., list[Row]]], Changes], 
     A damaged database is replaced by what can be salvaged from it. `thorough` looks for damage first.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / "write.lock", timeout=WRITER_SECONDS):
+    with _in_turn(folder, FileLock(folder / "write.lock", timeout=WRITER_SECONDS).acquire):
         try:
             if thorough:
                 check(folder)
@@ -85,14 +87,32 @@ def cause(error: BaseException) -> BaseException:
 
 
 def _query(folder: Path, query: str, *parameters: object) -> list[Any]:
-    if not (folder / DBNAME).exists():
-        return []
-    # "rw" falls back to reading where it must, and elsewhere can roll back what a killed writer left.
-    address = f"{(folder / DBNAME).as_uri()}?mode=rw"
-    with _telling_damage(), closing(sqlite3.connect(address, uri=True, timeout=BUSY_SECONDS)) as database:
-        if database.execute("SELECT 1 FROM sqlite_master WHERE name = 'Cache'").fetchone() is None:
-            return []  # the first writer is still setting it up
-        return database.execute(query, parameters).fetchall()
+    def ask() -> list[Any]:
+        # "rw" falls back to reading where it must, and elsewhere can roll back what a killed writer left.
+        address = f"{(folder / DBNAME).as_uri()}?mode=rw"
+        with _telling_damage(), closing(sqlite3.connect(address, uri=True, timeout=BUSY_SECONDS)) as database:
+            if database.execute("SELECT 1 FROM sqlite_master WHERE name = 'Cache'").fetchone() is None:
+                return []  # the first writer is still setting it up
+            return database.execute(query, parameters).fetchall()
+
+    return _in_turn(folder, ask) if (folder / DBNAME).exists() else []
+
+
+def _in_turn(folder: Path, action: Callable[[], _Result]) -> _Result:
+    """Locks are not fair, and a large import holds them for long. So try again for as long as the file changes."""
+
+    def changed_at() -> int:
+        return path.stat().st_mtime_ns if (path := folder / DBNAME).exists() else 0
+
+    deadline = time.monotonic() + QUEUE_SECONDS
+    while True:
+        before = changed_at()
+        try:
+            return action()
+        except (Timeout, sqlite3.OperationalError) as error:
+            is_busy = isinstance(error, Timeout) or "locked" in str(error)
+            if not is_busy or changed_at() == before or time.monotonic() > deadline:
+                raise
 
 
 def _write(folder: Path, changes: Changes) -> None:
@@ -166,11 +186,13 @@ class _ImpatientCache(diskcache.Cache):
     def _sql(self) -> Callable[..., sqlite3.Cursor]:
         execute = super()._sql
 
-        def execute_soon(*arguments: Any) -> sqlite3.Cursor:
+        def execute_soon(statement: str, *arguments: Any) -> sqlite3.Cursor:
+            # Opening would otherwise commit each setting anew. The UPDATE that follows writes only what has changed.
+            statement = statement.replace("INSERT OR REPLACE INTO Settings", "INSERT OR IGNORE INTO Settings")
             deadline = time.monotonic() + BUSY_SECONDS
             while True:
                 try:
-                    return execute(*arguments)
+                    return execute(statement, *arguments)
                 except sqlite3.OperationalError as error:
                     if "locked" not in str(error):
                         raise

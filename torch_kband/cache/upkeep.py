@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torch_kband.cache import record
+from torch_kband.cache.database import Row
 from torch_kband.cache.record import Record
 from torch_kband.cache.soundness import flaw_in
 from torch_kband.cache.store import Store
@@ -73,9 +74,13 @@ def prune(cache_dir: Path, selection: Selection | None, only_losses: bool = Fals
                 pruned.entries += len(one.entries) - len(kept)
     if (changes or pruned.damaged_database) and not dry_run:
         # The checks took too long to hold the lock for. What a search has written since then stays.
-        judged = {row.key: row.text for row in rows if row.key in changes}
-        store.rewrite(lambda now: {row.key: changes[row.key] for row in now if judged.get(row.key) == row.text})
+        judged = {_as_repaired(row) for row in rows if row.key in changes}
+        store.rewrite(lambda now: {row.key: changes[row.key] for row in now if _as_repaired(row) in judged})
     return pruned
+
+
+def _as_repaired(row: Row) -> tuple[str, str]:
+    return row.key, row.text.decode(errors="replace")
 
 
 def _examined(text: bytes, key: str, syntax: bool) -> Record | str:
