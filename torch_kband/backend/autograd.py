@@ -1,21 +1,16 @@
 """A forward and a backward operator as one that has gradients. It saves its inputs and nothing else."""
 
-import hashlib
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from torch_kband.backend.splice import NAMESPACE
+from torch_kband.backend.splice import registered
 from torch_kband.region.activity import sources_of
 from torch_kband.region.graph import Gradient, TensorSpec
 from torch_kband.region.run import differentiable, pulled_back
 
 Operator = torch._ops.OpOverload
-_library = torch.library.Library(NAMESPACE, "FRAGMENT")
-_registering = threading.Lock()
-_registered: set[str] = set()
 
 
 def training_operator(gradient: Gradient, forward: Operator | None, backward: Operator | None) -> Operator:
@@ -24,16 +19,13 @@ def training_operator(gradient: Gradient, forward: Operator | None, backward: Op
     With two operators it serves all the sizes that they do. Its name holds a hash of both, because compile caches would
     otherwise return the gradient of an earlier one.
     """
-    name = "trained_" + hashlib.sha256(f"{gradient.region.key} {forward} {backward}".encode()).hexdigest()[:20]
-    with _registering:
-        if name not in _registered:
-            pair = _Pair(gradient, forward, backward)
-            parameters = ", ".join(f"Tensor in{number}" for number in range(len(gradient.forward.inputs)))
-            _library.define(f"{name}({parameters}) -> Tensor[]")
-            # AOTAutograd sees through it, so compiled code calls the two halves directly.
-            _library.impl(name, lambda *inputs: list(_Trained.apply(pair, *inputs)), "CompositeImplicitAutograd")
-            _registered.add(name)
-    return getattr(getattr(torch.ops, NAMESPACE), name).default
+
+    def kernels() -> dict[str, Any]:
+        pair = _Pair(gradient, forward, backward)
+        # AOTAutograd sees through it, so compiled code calls the two halves directly.
+        return {"CompositeImplicitAutograd": lambda *inputs: list(_Trained.apply(pair, *inputs))}
+
+    return registered("trained", f"{gradient.region.key} {forward} {backward}", len(gradient.forward.inputs), kernels)
 
 
 class _Pair:
@@ -62,7 +54,8 @@ class _Pair:
         elif torch.is_grad_enabled():
             found = self._with_graph(inputs, present)
         elif self._backward is None:
-            found = pulled_back(self._in_aten, [x.detach() for x in inputs], gradient.wanted, present)
+            with _uncast(inputs):
+                found = pulled_back(self._in_aten, [x.detach() for x in inputs], gradient.wanted, present)
         else:
             missing = (number for number in gradient.given if number not in present)
             like = next(iter(present.values()))
@@ -73,7 +66,7 @@ class _Pair:
 
     def _in_aten(self, inputs: Any) -> list[torch.Tensor]:
         inputs = list(inputs)
-        with torch.autocast(inputs[0].device.type, enabled=False):  # the region holds the casts
+        with _uncast(inputs):
             return differentiable(self.gradient.forward, inputs[0].device)(inputs)
 
     def _with_graph(self, inputs: Sequence[torch.Tensor], cotangents: dict[int, torch.Tensor]) -> list[Any]:
@@ -101,6 +94,11 @@ class _Trained(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         return None, *ctx.pair.backward(ctx.saved_tensors, cotangents, ctx.shapes)
+
+
+def _uncast(inputs: Sequence[torch.Tensor]) -> torch.autocast:
+    """The region holds autocast's casts. Compiled code traces the backward pass under the forward one's autocast."""
+    return torch.autocast(inputs[0].device.type, enabled=False)
 
 
 def _memory_order(spec: TensorSpec) -> list[int] | None:

@@ -58,9 +58,11 @@ class Ledger:
     @contextmanager
     def attempt(self, line: str) -> Iterator[Attempt]:
         """One line of the report. The region counts as replaced if the block gets its kernel and raises nothing."""
-        started, attempt = time.monotonic(), Attempt(RegionReport(line))
-        try:
-            yield attempt
+        with self._trying(line, "the region") as attempt:
+            try:
+                yield attempt
+            finally:
+                attempt.report.backward = attempt.backward.report if attempt.backward else None
             assert attempt.kernel or (attempt.backward and attempt.backward.kernel)
             attempt.report.status = "replaced"
             # Escaped, because a line break in the user's file name would end the comment.
@@ -68,13 +70,24 @@ class Ledger:
             for part in filter(None, (attempt, attempt.backward)):
                 if part.kernel:
                     part.report.source, part.report.status = f"# {comment}\n{part.kernel.source}", "replaced"
-        except Exception as error:
-            self.keep(attempt.report, error)
-        attempt.report.seconds = time.monotonic() - started
-        attempt.report.backward = attempt.backward.report if attempt.backward else None
         self.reports.append(attempt.report)
         for part in filter(None, (attempt, attempt.backward)):
             self._dump(part)
+
+    @contextmanager
+    def backward_of(self, forward: Attempt) -> Iterator[Attempt]:
+        """If the block raises, the report of the backward pass has a reason."""
+        with self._trying(forward.report.line, "the backward pass of the region") as forward.backward:
+            yield forward.backward
+
+    @contextmanager
+    def _trying(self, line: str, subject: str) -> Iterator[Attempt]:
+        started, attempt = time.monotonic(), Attempt(RegionReport(line))
+        try:
+            yield attempt
+        except Exception as error:
+            self.keep(attempt.report, error, subject)
+        attempt.report.seconds = time.monotonic() - started
 
     def _dump(self, attempt: Attempt) -> None:
         if (request := attempt.request) and (folder := self.job.settings.dump_dir):
@@ -89,7 +102,7 @@ class Ledger:
         kept = error if isinstance(error, Kept) else Kept(Cause.FAULT, f"{type(error).__name__}: {error}")
         report.status, report.reason, report.lowering, report.source = "kept", str(kept), None, None
         if report.backward:
-            report.backward.status, report.backward.source = "kept", None
+            report.backward.status, report.backward.lowering, report.backward.source = "kept", None, None
         if kept.cause in _UNEXPECTED:
             self._troubles[f"{subject} at {report.short_line} is left to Inductor. It {kept}"] = error
 

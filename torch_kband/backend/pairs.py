@@ -62,19 +62,17 @@ def operator_of(
         if kept.cause is not Cause.SLOWER or _is_long(region):
             raise
         lost = kept
-    attempt.backward = second = Attempt(RegionReport(attempt.report.line))
-    try:
+    with halves.ledger.backward_of(attempt) as second:
         backward: Operator | None = halves.kernel(second, gradient.region)
-    except Exception as error:
-        halves.ledger.keep(second.report, error, "the backward pass of the region")
+    if second.report.reason:
         # Autograd's own backward pass needs no second forward pass, so elsewhere this pair cannot win.
         if lost or (halves.device.type == "cuda" and not recomputes):
-            raise lost or Kept(Cause.NEEDS_GRADIENTS, f"its backward pass {second.report.reason}") from error
+            raise lost or Kept(Cause.NEEDS_GRADIENTS, f"its backward pass {second.report.reason}")
         backward = halves.plain(gradient.region)
-    else:
-        _check_race(attempt.report.baseline_milliseconds if lost else attempt.report.milliseconds, second.report)
+    elif not recomputes:
+        _check_race(attempt.report, second.report)
     if lost:
-        forward, attempt.report.lowering = halves.plain(region), None
+        forward, attempt.report.lowering, attempt.report.error = halves.plain(region), None, None
         attempt.report.reason = f"only its backward pass is replaced, as its forward pass {lost}"
     return training_operator(gradient, forward, backward)
 
@@ -93,11 +91,11 @@ def _forward(halves: Halves, attempt: Attempt, region: Region) -> Operator:
     return operator
 
 
-def _check_race(forward: float | None, backward: RegionReport) -> None:
+def _check_race(forward: RegionReport, backward: RegionReport) -> None:
     """The backward kernel's baseline is both passes. The interpreter has no times."""
-    if forward is None or backward.milliseconds is None or backward.baseline_milliseconds is None:
+    if forward.best_milliseconds is None or backward.milliseconds is None or backward.baseline_milliseconds is None:
         return
-    if (total := forward + backward.milliseconds) >= backward.baseline_milliseconds:
+    if (total := forward.best_milliseconds + backward.milliseconds) >= backward.baseline_milliseconds:
         times = f"{total:.3g} ms against {backward.baseline_milliseconds:.3g} ms"
         raise Kept(Cause.SLOWER, f"forward and backward take {times} for {backward.baseline}")
 

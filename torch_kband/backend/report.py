@@ -46,7 +46,7 @@ class RegionReport:
     baseline: str | None = None
     cached: bool = False  # no search ran for it in this compile
     trials: int = 0
-    seconds: float = 0.0
+    seconds: float = 0.0  # spent on it in this compile, those of its backward pass included
     key: str | None = None  # for `kband region`
     share: float | None = None  # of its graph's eager time, with its equal copies; None where nothing needed it
     llm: dict[str, Any] | None = None  # the requests, tokens, dollars and turns behind its kernel
@@ -57,6 +57,11 @@ class RegionReport:
     def short_line(self) -> str:
         path, separator, code = self.line.partition(": ")
         return PurePath(path).name + separator + code
+
+    @property
+    def best_milliseconds(self) -> float | None:
+        """Of the kernel, or of the baseline where that won."""
+        return min((x for x in (self.milliseconds, self.baseline_milliseconds) if x is not None), default=None)
 
 
 @dataclass
@@ -113,7 +118,6 @@ def _times(region: RegionReport) -> str:
     if region.milliseconds is None or region.baseline_milliseconds is None:
         return ""
     if (backward := region.backward) and backward.milliseconds and backward.baseline_milliseconds:
-        forward = region.milliseconds if region.lowering or not region.reason else region.baseline_milliseconds
         baseline = f"{backward.baseline} {backward.baseline_milliseconds:.3f} ms"
-        return f"{forward:.3f} + {backward.milliseconds:.3f} ms; {baseline}"
+        return f"{region.best_milliseconds:.3f} + {backward.milliseconds:.3f} ms; {baseline}"
     return f"{region.milliseconds:.3f} ms; {region.baseline} {region.baseline_milliseconds:.3f} ms"

@@ -80,7 +80,7 @@ def search_region(
             gate,
             budget_seconds=settings.budget_seconds * brief.share,
             device=device,
-            label=label,
+            label=f"backward pass of {label}" if region.gradient else label,
             thorough=settings.thorough,
             policy=POLICIES[settings.policy],
             brief=brief if settings.uses_llm else None,

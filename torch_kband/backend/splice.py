@@ -59,16 +59,28 @@ def define_operator(
     make_runner: Callable[[], Any],
     fake_outputs: Callable[[Sequence[torch.Tensor]], list[torch.Tensor]],
 ) -> torch._ops.OpOverload:
-    """On `count` tensors. `content` holds all it does, because compile caches know an operator by name alone."""
-    name = "region_" + hashlib.sha256(f"{content} {device}".encode()).hexdigest()[:20]
+    """On `count` tensors, without gradients. `content` holds all it does."""
+
+    def kernels() -> dict[str, Any]:
+        return {device.type.upper(): make_runner().__call__, "Autograd": torch.library.fallthrough_kernel}
+
+    return registered("region", f"{content} {device}", count, kernels, lambda *inputs: fake_outputs(inputs))
+
+
+def registered(
+    kind: str, content: str, count: int, kernels: Callable[[], dict[str, Any]], fake: Callable[..., Any] | None = None
+) -> torch._ops.OpOverload:
+    """One operator for each content, named by its hash, because compile caches know an operator by name alone."""
+    name = f"{kind}_{hashlib.sha256(content.encode()).hexdigest()[:20]}"
     with _registering:
         if name not in _registered:
-            runner = make_runner()
+            by_dispatch_key = kernels()  # first, so that one that does not load leaves no operator behind
             parameters = ", ".join(f"Tensor in{number}" for number in range(count))
             _library.define(f"{name}({parameters}) -> Tensor[]", tags=(torch.Tag.needs_exact_strides,))
-            _library.impl(name, runner.__call__, device.type.upper())
-            _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # it is only used where none is needed
-            torch.library.register_fake(f"{NAMESPACE}::{name}", lambda *inputs: fake_outputs(inputs), lib=_library)
+            for key, kernel in by_dispatch_key.items():
+                _library.impl(name, kernel, key)
+            if fake:
+                torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
             _registered.add(name)
     return getattr(getattr(torch.ops, NAMESPACE), name).default
 
