@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import json
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -24,11 +25,11 @@ def crowded_delta(q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, beta: Tenso
     crowd, answers = torch.zeros_like(memory[..., 0]), []
     for q_t, k_t, v_t, g_t, b_t in zip(*(x.float().unbind(2) for x in (q, k, v, log_gate, beta))):
         memory = memory * g_t.exp()[..., None, None]
-        surprise = v_t - (k_t[..., None] * memory).sum(-2)
+        surprise = v_t - torch.einsum("bhk,bhkv->bhv", k_t, memory)
         memory = memory + k_t[..., None] * (b_t[..., None] * surprise)[..., None, :]
         crowd = g_t.exp()[..., None] * crowd + b_t[..., None] * k_t
         damping = torch.rsqrt(1 + 0.01 * (q_t * crowd).sum(-1, keepdim=True) ** 2)
-        answers.append((q_t[..., None] * memory).sum(-2) * damping)
+        answers.append(torch.einsum("bhk,bhkv->bhv", q_t, memory) * damping)
     return torch.stack(answers, 2).to(v.dtype)
 
 
@@ -88,24 +89,31 @@ def train(model: nn.Module, loss_of: Callable[..., Tensor], task: Task, steps: i
     return curve
 
 
+def summary(curve: Curve) -> str:
+    (first, _), *later = curve
+    return f"first step {first:.1f} s, then {(later[-1][0] - first) / len(later) * 1e3:.1f} ms a step"
+
+
 def plot(curves: dict[str, Curve], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(6.4, 3.6), layout="constrained")
-    axes = figure.subplots()
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    whole, later = figure.subplots(1, 2, sharey=True)
     for name, curve in curves.items():
-        axes.plot(*zip(*curve), label=name)
-    axes.set(xlabel="wall time in seconds, compiling included", ylabel="loss", yscale="log", xlim=(0, None))
-    axes.legend()
-    path.parent.mkdir(parents=True, exist_ok=True)
+        times, losses = zip(*curve)
+        whole.plot(times, losses, label=f"{name}: {summary(curve)}")
+        later.plot([seconds - times[0] for seconds in times], losses)
+    whole.set(xlabel="seconds, with compiling and any search", ylabel="loss", yscale="log", xlim=(0, None))
+    later.set(xlabel="seconds after the first step")
+    figure.legend(loc="outside upper center", ncols=2)
     figure.savefig(path)
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, Curve]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=100 if device == "cuda" else 12)
-    parser.add_argument("--plot", type=Path, default=Path("build/recall.svg"), help="needs matplotlib")
+    parser.add_argument("--steps", type=int, default=80 if device == "cuda" else 8)
+    parser.add_argument("--plot", type=Path, default=Path("build/recall.svg"), help="the curves go beside it as JSON")
     options = parser.parse_args(argv)
     if options.steps < 2:
         parser.error("--steps must be at least 2")
@@ -122,13 +130,14 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Curve]:
         "eager": train(model, model, task, options.steps, device),
         "kband": train(twin, torch.compile(twin, backend="kband"), task, options.steps, device),
     }
-    for name, ((first, initial), *_, (last, final)) in curves.items():
-        times = f"first step {first:.1f} s, then {(last - first) / (options.steps - 1) * 1e3:.1f} ms a step"
-        print(f"{name}: loss {initial:.4f} to {final:.4f}; {times}")
+    for name, curve in curves.items():
+        print(f"{name}: loss {curve[0][1]:.4f} to {curve[-1][1]:.4f}; {summary(curve)}", flush=True)
+    options.plot.parent.mkdir(parents=True, exist_ok=True)
+    options.plot.with_suffix(".json").write_text(json.dumps(curves))
+    plot(curves, options.plot)
+    print(f"Wrote {options.plot} and {options.plot.with_suffix('.json')}")
     with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
         print(torch_kband.explain(twin, *(x.to(device) for x in task.draw(torch.Generator()))))
-    plot(curves, options.plot)
-    print(f"Wrote {options.plot}")
     return curves
 
 

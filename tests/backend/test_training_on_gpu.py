@@ -1,4 +1,4 @@
-"""Training on a GPU, where the backward pass has a thread of its own. The tests share two regions and one cache."""
+"""Training on a GPU, where the backward pass has a thread of its own."""
 
 import pytest
 import torch
@@ -31,20 +31,16 @@ def loop(q, k, v):
 SHAPES = {scores: (2, 8, 2048, 64), loop: (2, 4, 256, 32)}
 
 
-@pytest.fixture(scope="module")
-def cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("cache")
-
-
 @pytest.fixture(params=SHAPES, ids=["scores", "loop"])
-def mixer(request, on_gpu, cache, monkeypatch):
-    """Afterwards, both passes of every region must have been replaced."""
-    graphs, replace_regions = [], entry.replace_regions
-    monkeypatch.setenv("KBAND_CACHE_DIR", str(cache))
-    monkeypatch.setattr(entry, "replace_regions", lambda job: graphs.append(replace_regions(job)) or graphs[-1])
-    yield request.param
-    outcomes = {(x.reason or x.status, x.backward and (x.backward.reason or x.backward.status)) for [x] in graphs}
-    assert outcomes == {("replaced", "replaced")}
+def mixer(request, ungated, monkeypatch):
+    """With the first derived kernels, which spares a search and a race, and with Inductor."""
+    monkeypatch.delenv("KBAND_FALLBACK")
+    return request.param
+
+
+def assert_replaced(regions):
+    assert regions
+    assert all(x.status == x.backward.status == "replaced" and not x.reason for x in regions), regions
 
 
 def drawn(mixer):
@@ -62,30 +58,33 @@ def assert_right(found, mixer, inputs):
         assert (ours - truth).norm() < 0.02 * truth.norm()
 
 
-def test_autocast(mixer):
+def test_autocast(mixer, ungated):
     inputs = drawn(mixer)
     assert_right(results(compiled(mixer), inputs), mixer, inputs)
+    assert_replaced(ungated.regions)
 
 
-def test_cuda_graphs(mixer):
+def test_cuda_graphs(mixer, ungated):
     variant, skips = compiled(mixer, mode="reduce-overhead"), counters["inductor"]["cudagraph_skips"]
     for _ in range(4):  # warm up, record, replay
         torch.compiler.cudagraph_mark_step_begin()
         inputs = drawn(mixer)
         assert_right(results(variant, inputs), mixer, inputs)
     assert counters["inductor"]["cudagraph_skips"] == skips
+    assert_replaced(ungated.regions)
 
 
-def test_checkpoints_inside_and_outside(mixer):
+def test_checkpoints_inside_and_outside(mixer, ungated):
     def checkpointed(inner):
         return lambda q, k, v: checkpoint(inner, q, k, v, use_reentrant=False)
 
     inputs = drawn(mixer)
     for variant in compiled(checkpointed(mixer)), checkpointed(compiled(mixer)):
         assert_right(results(variant, inputs), mixer, inputs)
+    assert_replaced(ungated.regions)
 
 
-def test_results_repeat_also_on_a_side_stream(mixer):
+def test_results_repeat_also_on_a_side_stream(mixer, ungated):
     inputs, variant, stream = drawn(mixer), compiled(mixer), torch.cuda.Stream()
     torch.use_deterministic_algorithms(True, warn_only=True)  # which also fills new memory with NaN
     try:
@@ -98,3 +97,16 @@ def test_results_repeat_also_on_a_side_stream(mixer):
         torch.use_deterministic_algorithms(False)
     assert all(map(torch.equal, first, second))
     assert_right(first, mixer, inputs)
+    assert_replaced(ungated.regions)
+
+
+def test_both_passes_beat_inductors_with_cuda_graphs(on_gpu, monkeypatch):
+    """So long that they win on a busy card too."""
+    regions, replace_regions = [], entry.replace_regions
+    monkeypatch.setattr(entry, "replace_regions", lambda job: regions.extend(replace_regions(job)) or regions)
+    inputs = [torch.randn(2, 8, 4096, 64, device=DEVICE, requires_grad=True) for _ in range(3)]
+    assert_right(results(compiled(scores, mode="reduce-overhead"), inputs), scores, inputs)
+    assert_replaced(regions)
+    [region] = regions
+    assert region.baseline == region.backward.baseline == "inductor", region
+    assert 0 < region.backward.seconds < region.seconds
