@@ -10,7 +10,7 @@ from torch_kband.kernel.sized import SizedKernel
 from torch_kband.kernel.sized_runner import SizedRunner
 from torch_kband.lower.sized.space import SizedSpace
 from torch_kband.region.family import Family, FreeSize
-from torch_kband.region.graph import TensorSpec
+from torch_kband.region.graph import Gradient, TensorSpec
 from torch_kband.region.resize import resized
 from torch_kband.region.rolling import rolled
 from torch_kband.region.trace import Untraceable, trace
@@ -38,6 +38,14 @@ def family_of(function, make, places, traced, loop=False, device=CPU, **limits):
 
     free = [FreeSize(*place, size) for place, size in zip(places[:-1], traced)]
     return Family([*free, FreeSize(*places[-1], traced[-1], **limits)], region_at)
+
+
+def all_gradients(region):
+    return Gradient(region, tuple(range(len(region.inputs))), tuple(range(len(region.outputs))))
+
+
+def backward_family(forward):
+    return Family(forward.free, lambda sizes: (region := forward.at(sizes)) and all_gradients(region).region)
 
 
 def sized_space(family, device=CPU):

@@ -27,7 +27,7 @@ class SizedStandIn:
 
     def runner(self, fallback):
         def call(*inputs):
-            sizes = self.family.sizes_of(inputs)
+            sizes = tuple(inputs[size.input].shape[size.dim] for size in self.family.free)
             if (region := self.family.at(sizes)) is None:
                 return fallback(*inputs)
             self.served.append(sizes)

@@ -1,6 +1,7 @@
 """Changing sizes and packed sequences, with derived kernels."""
 
 import math
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -88,6 +89,25 @@ def test_a_reset_gate_keeps_packed_sequences_apart(first_kernels):
     assert compiles() == 1 and len(first_kernels) == 2
 
 
+def capped_window(q, k, v):
+    position = torch.arange(length := q.shape[2])
+    return causal(q, k, v, position[:, None] - position <= min(length // 2 + 8, 32))
+
+
+def recent_keys(q, k, v):
+    count = max(min(k.shape[2] // 2 + 1, 24), 4)
+    return (q @ k[:, :, -count:].mT).softmax(-1) @ v[:, :, -count:]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [capped_window, recent_keys])
+def test_each_side_of_a_min_gets_its_own_kernel(function, first_kernels):
+    compiled = torch.compile(function, backend="kband", fullgraph=True)
+    for length in (90, 20, 65, 41, 50, 9):
+        assert_same(compiled, function, marked(drawn(*[(1, 1, length, 16)] * 3), 2))
+    assert compiles() == len(first_kernels) == 2
+
+
 @pytest.mark.slow
 def test_explain_shows_a_marked_length_and_a_later_compile_finds_its_kernel(interpreted, monkeypatch):
     op = torch_kband.op(smooth)
@@ -98,17 +118,39 @@ def test_explain_shows_a_marked_length_and_a_later_compile_finds_its_kernel(inte
     assert region.status == "replaced" and region.cached
 
 
+@pytest.mark.slow
+def test_a_second_length_takes_the_schedule_of_the_first_without_a_search(interpreted, monkeypatch):
+    from torch_kband.backend import searching, sized_search
+
+    def taken(space, gate, budget_seconds, **rest):
+        searches.append((space.starts()[0], budget_seconds))
+        return search(space, gate, budget_seconds=budget_seconds, **rest)
+
+    def unusual(space, *args, **kwargs):
+        starts = [replace(space.starts()[0], warps=2)]
+        monkeypatch.setattr(space, "starts", lambda: starts)
+        return taken(space, *args, **kwargs)
+
+    searches, search = [], searching.search
+    monkeypatch.setattr(searching, "search", unusual)
+    monkeypatch.setattr(sized_search, "search", taken)
+    compiled = torch.compile(torch_kband.op(smooth), backend="kband")
+    for length in (40, 21, 33):
+        assert_same(compiled, smooth, drawn(*[(2, length, 8)] * 2))
+    (static, budget), (dynamic, no_budget) = searches
+    assert static == dynamic and budget > no_budget == 0
+
+
 @pytest.mark.gpu
-def test_attention_and_an_op_train_at_changing_sizes_on_a_gpu(on_gpu):
-    op = torch_kband.op(with_resets)
+@pytest.mark.parametrize("kind", ["attention", "op"])
+def test_packed_sequences_train_at_changing_sizes_on_a_gpu(kind, on_gpu):
+    def looped(q, k, v, segments):
+        return mixer(q.transpose(1, 2).flatten(2), (k * v).transpose(1, 2).flatten(2).sigmoid(), segments)
 
-    def layer(q, k, v, segments):
-        mixed = by_segments(q, k, v, segments).transpose(1, 2).flatten(2)
-        return op(mixed, mixed.sigmoid(), segments)
-
-    compiled = torch.compile(layer, backend="kband", dynamic=True, fullgraph=True)
-    for batch, ends in [(3, (50, 100)), (2, (7, 64, 128)), (5, (4, 11)), (3, (200, 257))]:
+    function, mixer = by_segments if kind == "attention" else looped, torch_kband.op(with_resets)
+    compiled = torch.compile(function, backend="kband", dynamic=True, fullgraph=True)
+    for batch, ends in [(6, (50, 100)), (2, (7, 64, 128)), (5, (4, 11)), (3, (200, 257))]:
         inputs = [torch.randn(batch, 4, ends[-1], 32, device="cuda", requires_grad=True) for _ in range(3)]
-        outputs = [function(*inputs, segments_of(ends, batch, "cuda")) for function in (compiled, layer)]
+        outputs = [each(*inputs, segments_of(ends, batch, "cuda")) for each in (compiled, function)]
         assert_matches(*([out.detach(), *torch.autograd.grad(out.square().sum(), inputs)] for out in outputs))
     assert compiles() <= 2  # Inductor may add a guard of its own

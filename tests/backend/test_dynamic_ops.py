@@ -37,7 +37,22 @@ def test_a_hundred_random_lengths_take_three_compiles_and_few_recordings(ungated
         assert_same(variant, smooth, pair(2, length))
     assert compiles() == 3
     assert {x for (x,) in ungated.sized[0].served} == {x for x in lengths[1:] if x >= 8}
-    assert {x for (x,) in recorded if x > 28} <= {64, 128, 256}
+    assert len([x for (x,) in recorded if x > 28]) == 1
+
+
+def checked(x, gate):
+    assert 0 < x.shape[1] <= 150, "too long"
+    return smooth(x, gate) if x.shape[1] != 1 and len(x) else x * gate
+
+
+@pytest.mark.slow
+def test_a_test_of_the_length_needs_no_recording_while_its_outcome_stays(ungated, recorded):
+    variant = ungated.compile(torch_kband.op(checked), dynamic=True)
+    for length in (20, 100, 57, 99, 33):
+        assert_same(variant, checked, pair(2, length))
+    assert len(ungated.sized[0].served) == 5 and [x for *_, x in recorded if x > 28] == [64, 128]
+    with pytest.raises(AssertionError, match="too long"):
+        variant(*pair(2, 151))
 
 
 @pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -138,6 +153,33 @@ def test_a_nearly_regular_loop_is_never_misread(name, ungated):
         ungated.assert_outcomes("not the same at all lengths")
 
 
+WEIGHTS, TABLE, HALF = [1.0] * 140, torch.ones(140, 4), 70
+
+
+def only_so_many(limit):
+    return irregular(at_end=lambda out, rows, _: out + torch.stack([row for row, _ in zip(rows, limit())], 1).sum())
+
+
+LATE = {
+    "step": irregular(lambda state, t, _: -state if t == 2 * HALF else state),
+    "resets": irregular(lambda state, t, _: state * 0 if t % 12 == 11 and t % 13 == 12 else state),
+    "slice": irregular(at_end=lambda out, *_: out + out[:, : 2 * HALF].sum()),
+    "slice of a list": irregular(at_end=lambda out, rows, _: out + torch.stack(rows[-140:], 1).sum()),
+    "rounded float": irregular(at_end=lambda out, rows, _: out + torch.stack(rows[: int(140.5)], 1).sum()),
+    "list that ends": only_so_many(lambda: WEIGHTS),
+    "tensor that ends": only_so_many(lambda: TABLE),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LATE)
+def test_what_happens_only_in_long_sequences_is_never_missed(name, ungated):
+    variant = ungated.compile(torch_kband.op(LATE[name]))
+    for length in (20, 170):
+        assert_same(variant, LATE[name], marked(pair(2, length), 1))
+    ungated.assert_outcomes(REPLACED)
+
+
 @pytest.mark.slow
 def test_another_result_or_another_gradient_compiles_again(ungated):
     def function(x, gate, extra):
@@ -166,12 +208,12 @@ def test_what_it_reads_stays_guarded_and_equal_layers_share_their_recordings(ung
     model = torch.nn.Sequential(Layer(), Layer())
     variant = ungated.compile(model, dynamic=True)
     for batch, length in [(2, 20), (3, 33)]:
-        (x,) = drawn((batch, length, 4))
-        assert_same(lambda *_: variant(x), lambda *_: model(x), list(model.parameters()))  # noqa: B023
+        (x,) = drawn((batch, length, 4), trains=True)
+        assert_same(lambda x, *_: variant(x), lambda x, *_: model(x), [x, *model.parameters()])
     assert compiles() == 1 and len(ungated.sized) == 2 and len(ungated.sized[1].served) == 4
     model[0].sign = -1
     with torch.no_grad():
-        assert_same(variant, model, [x])
+        assert_same(variant, model, [x.detach()])
 
 
 def test_a_template_gives_integers_that_are_of_degree_one_in_each_size():

@@ -113,6 +113,36 @@ def test_python_numbers_are_fixed_until_they_change(ungated):
     assert [served[-1] for served in ungated.sized[1].served] == [6, 9]
 
 
+def within(window):
+    def function(q, k, v):
+        position = torch.arange(q.shape[2])
+        far = (position[:, None] - position).abs() > window(q.shape[2])
+        return (q @ k.mT).masked_fill(far, -math.inf).softmax(-1) @ v
+
+    return function
+
+
+@pytest.mark.slow
+def test_a_number_that_is_constant_only_at_large_sizes_or_in_a_marked_range_keeps_the_region(ungated):
+    uneven, capped = within(lambda length: 8 + 100 // length), within(lambda length: min(length // 2, 16))
+    assert_same(ungated.compile(uneven, dynamic=True), uneven, qkv(2, 19))
+    torch._dynamo.reset()
+    inputs = qkv(2, 19)
+    for x in inputs:
+        torch._dynamo.mark_dynamic(x, 2, min=4, max=512)
+    assert_same(ungated.compile(capped), capped, inputs)
+    ungated.assert_outcomes("uneven steps", "changes sides")
+
+
+@pytest.mark.slow
+def test_windows_that_agree_at_odd_lengths_have_keys_of_their_own(ungated):
+    for window in (lambda n: n // 2, lambda n: (n - 1) // 2, lambda n: n // 2):
+        torch._dynamo.reset()
+        ungated.compile(within(window), dynamic=True)(*qkv(2, 19))
+    first, second, again = (kernel.family.key for kernel in ungated.sized)
+    assert first == again != second
+
+
 @pytest.mark.slow
 def test_grouped_heads_and_inputs_with_gaps(ungated):
     variant = ungated.compile(attention.windowed_softcap, dynamic=True)

@@ -5,14 +5,13 @@ import math
 import pytest
 import torch
 
-from tests.families import assert_right, family_of, refuse
+from tests.families import assert_right, backward_family, family_of, refuse
 from tests.lower.test_sized import BATCH_AND_TIME, causal, decayed, distances, gated, qkv
 from torch_kband.backend.report import Kept, RegionReport
 from torch_kband.backend.resolve import Request
 from torch_kband.backend.sized import sized_kernel
 from torch_kband.backend.sized_search import tuned_sizes
 from torch_kband.measure.client import workers_started
-from torch_kband.region.graph import Gradient
 from torch_kband.settings import Settings
 
 
@@ -45,7 +44,7 @@ def test_a_search_at_one_length_serves_a_later_start_at_another(device, tmp_path
 @pytest.mark.slow
 def test_a_backward_kernel_passes_the_gate_at_all_its_sizes(device, tmp_path):
     forward = family_of(causal, qkv, BATCH_AND_TIME, (2, 5), device=torch.device(device))
-    family = forward.mapped(lambda region: Gradient(region, (0, 1, 2), (0,)).region)
+    family = backward_family(forward)
     kernel, _ = resolved(family, [x.to(device) for x in qkv(2, 5)], tmp_path)
     inputs = [x.to(device).requires_grad_() for x in qkv(3, 70)]
     cotangent = torch.randn(3, 70, 16, device=device)

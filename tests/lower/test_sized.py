@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.checks import assert_matches
-from tests.families import assert_right, family_of, runner_of, sized_space
+from tests.families import all_gradients, assert_right, backward_family, family_of, runner_of, sized_space
 from tests.gradient_checks import true_gradients
 from torch_kband.backend.sized_search import checked_sizes, variant
 from torch_kband.formula.errors import Unsupported
@@ -19,7 +19,6 @@ from torch_kband.kernel.template import as_text, parse_template
 from torch_kband.lower.sized.fitting import Fitter
 from torch_kband.lower.sized.samples import CEILINGS, samples
 from torch_kband.region.family import Family, FreeSize
-from torch_kband.region.graph import Gradient
 
 BATCH_AND_TIME = [(0, 0), (0, 1)]
 
@@ -134,14 +133,10 @@ def test_one_kernel_is_right_at_every_size(function):
 @pytest.mark.parametrize("function", [growing_window, decayed, leaky, corrected])
 def test_one_backward_kernel_is_right_at_every_size(function):
     forward, make = family_and_inputs(function, gradients=True)
-
-    def gradient(region):
-        return Gradient(region, tuple(range(len(region.inputs))), tuple(range(len(region.outputs))))
-
-    space = sized_space(forward.mapped(lambda region: gradient(region).region))
+    space = sized_space(backward_family(forward))
     runner = runner_of(space)
     for sizes in [(3, 2), (1, 65), *([] if function in LOOPS else [(1, 128)])]:
-        inputs, own = make(*sizes), gradient(forward.at(sizes))
+        inputs, own = make(*sizes), all_gradients(forward.at(sizes))
         cotangents = [torch.randn(spec.shape) for spec in own.forward.output_specs]
         assert_matches(runner(*inputs, *cotangents), true_gradients(function, inputs, own, cotangents))
 

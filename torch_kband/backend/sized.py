@@ -51,7 +51,7 @@ def sized_kernel(
             if (entry := lookup.stored(settings)) is None:  # another process may have searched meanwhile
                 from torch_kband.backend.sized_search import search_family
 
-                entry = lookup.keep(search_family(request, family, lookup.results.kernels()))
+                entry = lookup.keep(search_family(request, family, lookup.results))
     fill_in(report, entry)
     assert entry.sized is not None
     return SizedKernel(family, request.device, sized.SizedKernel.from_dict(entry.sized))

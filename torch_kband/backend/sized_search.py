@@ -1,8 +1,10 @@
 """One family's search: at which sizes its kernels are tuned, verified and raced. A warm start never imports this."""
 
+import json
 import math
+import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -13,8 +15,10 @@ from torch_kband.backend.report import Cause, Kept
 from torch_kband.backend.resolve import Request
 from torch_kband.backend.searching import entry_of
 from torch_kband.backend.seeding import seeded
+from torch_kband.backend.subject import subject_of
 from torch_kband.cache.entry import Entry
 from torch_kband.cache.fingerprint import fingerprint
+from torch_kband.cache.results import Results
 from torch_kband.cache.store import Store
 from torch_kband.formula.errors import Unsupported
 from torch_kband.kernel.binding import bind
@@ -37,14 +41,15 @@ from torch_kband.search.run import Outcome, search
 LEAST_ENTRIES = 2**20  # as for a region with fixed sizes
 USUAL_LENGTH, LONGEST_TUNED = 2048, 8192
 _INTERPRETED = (67, 2)  # the length and the other sizes at which kernels are tried on a CPU
+_LADDER = (9, 29)  # past the least length. At the least ones, a wrong window may still hide nothing
 _TUNED_BYTES = 2**27  # of inputs and outputs, unless the traced call has more
 # Another range starts at this ratio to the tuned length, and is timed at twice that ratio.
 _RANGE_RATIO = 4
 _WORTH_A_VARIANT = 0.93
-_MORE_STARTS, _MORE_SECONDS = 2, 20.0
+_MORE_STARTS = 2
 
 
-def search_family(request: Request, family: Family, earlier: Sequence[Entry] = ()) -> Entry:
+def search_family(request: Request, family: Family, results: Results) -> Entry:
     device, settings = request.device, request.settings
     try:
         space = SizedSpace(family, partial(tuned_sizes, family, device))
@@ -57,7 +62,7 @@ def search_family(request: Request, family: Family, earlier: Sequence[Entry] = (
     checked = checked_sizes(space, device)
     with Gate(family_task(request, family, checked)) as gate:
         outcome = search(
-            seeded(space, earlier),
+            seeded(space, [*results.kernels(), *fixed_winners(request, space, results)]),
             gate,
             budget_seconds=settings.budget_seconds,
             device=device,
@@ -70,15 +75,31 @@ def search_family(request: Request, family: Family, earlier: Sequence[Entry] = (
         entry = entry_of(outcome, request.inductor_options, lifted=True)
         entry = replace(entry, budget_seconds=settings.budget_seconds, thorough=settings.thorough)
         if not (outcome.kernel and outcome.finalist):
-            return entry
+            return _with_advice(entry)
         ranges = {"": outcome.finalist.setting}
-        with suppress(GateError):  # the winner serves those lengths too
-            ranges.update(other_ranges(space, gate, outcome) if device.type == "cuda" else ())
+        if device.type == "cuda" and settings.budget_seconds:
+            with suppress(GateError):  # the winner serves those lengths too
+                ranges.update(other_ranges(space, gate, outcome, settings.budget_seconds / 2))
     variants = tuple(variant(space, schedule, when, checked) for when, schedule in ranges.items())
     facts = {"raced_at": _named(family, space.tuned), "serves": variants[0].condition}
     facts["other_ranges"] = {when: asdict(schedule) for when, schedule in ranges.items() if when}
     sized = SizedKernel(space.layouts.fitted, variants)
     return replace(entry, schedule={**(entry.schedule or {}), "sizes": facts}, sized=sized.to_dict())
+
+
+def fixed_winners(request: Request, space: SizedSpace, results: Results) -> list[Entry]:
+    """Of these operations at fixed sizes, which Dynamo's automatic mode compiles first. Short ones tell little."""
+    subject, free = subject_of(request.region, request.label, space.family), space.family.free
+    shapes = re.compile(re.escape(subject["shapes"]).replace(r"\*", r"\d+"))
+
+    def tells(theirs: Mapping[str, str]) -> bool:
+        if any(theirs.get(x) != subject[x] for x in ("pass", "dtypes")) or not shapes.fullmatch(theirs["shapes"]):
+            return False
+        sizes = [json.loads(shape) for shape in theirs["shapes"].split()]
+        return all(sizes[free[n].input][free[n].dim] * _RANGE_RATIO >= space.tuned[n] for n in space.lengths)
+
+    records = (x for x in results.with_operations(subject["operations"]) if x.fingerprint == results.fingerprint)
+    return [entry for record in records for entry in record.entries if entry.kernel and tells(entry.subject or {})]
 
 
 def family_task(request: Request, family: Family, checked: Sequence[Sizes]) -> Task:
@@ -125,12 +146,13 @@ def checked_sizes(space: SizedSpace, device: torch.device) -> list[Sizes]:
     even, ragged = -(-floor // EVEN) * EVEN, floor + 64
     wanted = [sizes(even, 1), sizes(floor, 3), sizes(floor + 1, 1), sizes(floor, 2, 37), sizes(ragged + 6, 1, -5)]
     wanted = wanted if len(lengths) > 1 else wanted[:3]
-    wanted += [sizes(ragged, 3), sizes(floor + 1090, 2, 66)] if on_gpu else []
+    wanted += [sizes(floor + more, 1) for more in _LADDER]
+    wanted += [sizes(ragged, 3), sizes(floor + 179, 1), sizes(floor + 1090, 2, 66)] if on_gpu else []
     served = (x for x in wanted if any(corner.covers(x) for corner in corners) and space.layouts.holds(x))
     return list(dict.fromkeys([space.tuned, *served]))
 
 
-def other_ranges(space: SizedSpace, gate: Gate, outcome: Outcome) -> Iterator[tuple[str, Schedule]]:
+def other_ranges(space: SizedSpace, gate: Gate, outcome: Outcome, seconds: float) -> Iterator[tuple[str, Schedule]]:
     """Conditions on the length, each with a verified schedule that is clearly quicker there than the winner."""
     if not space.lengths or outcome.finalist is None:
         return
@@ -148,7 +170,7 @@ def other_ranges(space: SizedSpace, gate: Gate, outcome: Outcome) -> Iterator[tu
         with suppress(Unsupported):
             starts = space.at(sizes).starts()[:_MORE_STARTS]
         new = {kernel: x for x in starts if x not in correct and (kernel := _built(space, x))}
-        trials = gate.trials(list(new), time.monotonic() + _MORE_SECONDS)
+        trials = gate.trials(list(new), time.monotonic() + seconds)
         correct += [schedule for schedule, trial in zip(new.values(), trials) if trial and not trial.fault]
         schedules = list(dict.fromkeys(correct))
         times = [x or math.inf for x in gate.times([*map(space.build, schedules)], _region(family, sizes))]
@@ -169,6 +191,14 @@ def variant(space: SizedSpace, schedule: Schedule, when: str, checked: Sequence[
         seen |= binaries
     condition = space.condition(space.corners(schedule))
     return Variant(kernel, f"{when} and {condition}" if when else condition, tuple(examples))
+
+
+def _with_advice(entry: Entry) -> Entry:
+    if entry.loss is None or entry.loss.kind != "gate":
+        return entry
+    return replace(
+        entry, loss=replace(entry.loss, text=f"{entry.loss.text}; dynamic=False derives a kernel for each shape")
+    )
 
 
 def _built(space: SizedSpace, schedule: Schedule) -> Kernel | None:

@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-import torch
-
 from torch_kband.region.graph import Region
 
 Sizes = tuple[int, ...]  # a value for each free size
@@ -36,35 +34,25 @@ class FreeSize:
 class Family:
     """`region_at` gives None where the function is another one, or cannot be traced.
 
-    It is asked for a few dozen sizes while compiling, huge ones too, and hardly ever later. So whatever else decides
-    which function runs has to be in `admits`, which is asked once for each new size and has to be quick.
+    It is asked for a few dozen sizes while compiling, huge ones too, and hardly ever later. `rules` spells out the
+    function's numbers that are no polynomials in the sizes: a few regions cannot tell `T // 2` from `(T - 1) // 2`.
     """
 
     def __init__(
-        self,
-        free: Sequence[FreeSize],
-        region_at: Callable[[Sizes], Region | None],
-        admits: Callable[[Sizes], bool] = lambda sizes: True,
+        self, free: Sequence[FreeSize], region_at: Callable[[Sizes], Region | None], rules: Sequence[str] = ()
     ) -> None:
-        self.free, self._admits = tuple(free), admits
+        self.free, self._rules = tuple(free), tuple(rules)
         self._region_at = lru_cache(_KEPT_REGIONS)(region_at)
 
     @property
     def traced(self) -> Sizes:
         return tuple(size.traced for size in self.free)
 
-    def sizes_of(self, tensors: Sequence[torch.Tensor]) -> Sizes:
-        return tuple(tensors[size.input].shape[size.dim] for size in self.free)
-
     def admits(self, sizes: Sizes) -> bool:
-        return all(size.clamped(value) == value for size, value in zip(self.free, sizes)) and self._admits(sizes)
+        return all(size.clamped(value) == value for size, value in zip(self.free, sizes))
 
     def at(self, sizes: Sizes) -> Region | None:
         return self._region_at(tuple(sizes)) if self.admits(sizes) else None
-
-    def mapped(self, change: Callable[[Region], Region | None]) -> "Family":
-        """`change` keeps the inputs in their places and may add more after them, as `Gradient.region` does."""
-        return Family(self.free, lambda sizes: (region := self.at(sizes)) and change(region), self._admits)
 
     def near(self, sizes: Sequence[int]) -> Sizes:
         """The nearest sizes that are in range and are multiples of what they have to be."""
@@ -94,4 +82,5 @@ class Family:
         regions = [self.at(self.near(sizes)) for sizes in (rising, falling, *huge)]
         regions = regions if any(regions) else [self.at(self.traced)]
         places = [(size.input, size.dim, size.least, size.most) for size in self.free]
-        return hashlib.sha256(repr(("family", places, [x and x.key for x in regions])).encode()).hexdigest()
+        content = ("family", places, [x and x.key for x in regions], *self._rules)
+        return hashlib.sha256(repr(content).encode()).hexdigest()

@@ -9,10 +9,10 @@ import torch
 
 from torch_kband.backend.dynamic import symbols
 from torch_kband.backend.dynamic.symbols import Expr, Symbol
+from torch_kband.kernel.sized import Place
 from torch_kband.region.family import Sizes
 from torch_kband.region.graph import TensorSpec
 
-Place = tuple[int, int]  # an input's number, and one of its dimensions
 _KEPT_SIZES = 4096
 
 
@@ -45,8 +45,7 @@ class Form:
         return Form(tuple(map(symbols.expr_of, shape)), tuple(strides), spec.dtype, spec.aligned)
 
     def replaced(self, values: Mapping[Symbol, Any]) -> "Form":
-        exprs = {symbol: symbols.expr_of(value) for symbol, value in values.items()}
-        shape, strides = (tuple(x.xreplace(exprs) for x in part) for part in (self.shape, self.strides))
+        shape, strides = (tuple(symbols.substituted(x, values) for x in part) for part in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
 
     def at(self, sizes: Sequence[Any]) -> TensorSpec:

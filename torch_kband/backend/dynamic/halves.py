@@ -8,6 +8,7 @@ from functools import lru_cache
 import torch
 
 from torch_kband.backend.autograd import Operator
+from torch_kband.backend.dynamic import symbols
 from torch_kband.backend.dynamic.forms import Form, Results, is_laid_out_as
 from torch_kband.backend.ledger import Attempt, Ledger
 from torch_kband.backend.shares import Share
@@ -29,6 +30,7 @@ class Outline:
     outputs: tuple[Form, ...]
     content: str
     region_at: Callable[[Sizes], Region] = field(compare=False, repr=False)  # raises `Untraceable`
+    rules: tuple[str, ...] = ()  # as for `Family`
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "region_at", lru_cache(_KEPT_REGIONS)(self.region_at))
@@ -50,7 +52,7 @@ class Outline:
             promised = (form.at(sizes) for form in self.outputs)
             return region if all(map(is_laid_out_as, region.output_specs, promised)) else None
 
-        return Family(self.free, laid_out_as_promised)
+        return Family(self.free, laid_out_as_promised, self.rules)
 
     def backward(self, gradient: Gradient) -> "Outline":
         specs = zip(gradient.region.output_specs, gradient.wanted)
@@ -60,6 +62,7 @@ class Outline:
             tuple(Form.like(spec, self.inputs[number].shape) for spec, number in specs),
             f"{self.content} {gradient.wanted} {gradient.given}",
             lambda sizes: replace(gradient, forward=self.region_at(sizes)).region,
+            self.rules,
         )
 
 
@@ -75,6 +78,8 @@ class SizedHalves:
     def kernel(self, attempt: Attempt, region: Region) -> Operator:
         outline = self._outline(region)
         request = self.ledger.request(attempt, region, self.device, self.real_inputs, self.share)
+        if symbols.compiles_so_far() and not request.settings.thorough:  # a step is waiting, so one kernel is tried
+            request = replace(request, settings=replace(request.settings, budget_seconds=0.0))
         sized = self.ledger.sized_kernel(attempt, request, outline, outline.family())
         return self._operator(outline, f"{sized.family.key} {sized.digest}", sized.runner)
 

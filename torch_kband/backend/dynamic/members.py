@@ -10,7 +10,8 @@ from torch.fx import Node
 
 from torch_kband.backend import dynamo
 from torch_kband.backend.dynamic import symbols
-from torch_kband.backend.dynamic.forms import Form, Place, values_of
+from torch_kband.backend.dynamic.branches import branches_of
+from torch_kband.backend.dynamic.forms import Form, values_of
 from torch_kband.backend.dynamic.freedom import freedom_of
 from torch_kband.backend.dynamic.halves import Outline, SizedHalves
 from torch_kband.backend.dynamic.symbols import Expr, Symbol
@@ -23,6 +24,7 @@ from torch_kband.backend.pairs import StaticHalves, operator_of
 from torch_kband.backend.regions import Candidate
 from torch_kband.backend.report import Cause, Kept
 from torch_kband.backend.splice import splice
+from torch_kband.kernel.sized import Place
 from torch_kband.region.activity import without_gradients
 from torch_kband.region.family import FreeSize, Sizes
 from torch_kband.region.graph import Region, chained
@@ -36,8 +38,12 @@ def replace_symbolic(candidate: Candidate, cut: Cut, static: StaticHalves, attem
     freedom = freedom_of(candidate, [*shapes, *numbers])
     if any(x >= cut.before for view in cut.views for x in view.reader.all_input_nodes if not dynamo.is_tensor(x)):
         raise Kept(Cause.DYNAMIC_SHAPES, "one of its results is needed before all its sizes are known")
+    values: dict[Symbol, Any] = {symbol: symbols.traced_value(symbol) for symbol in freedom.fixed}
+    values |= {symbol: symbols.variable(number) for number, symbol in enumerate(freedom.free)}
+    branches = branches_of([*shapes, *numbers], values)
+    branches.check(numbers)
     if freedom.free:
-        outline, carried = _outline(cut, freedom.free, freedom.fixed)
+        outline, carried = _outline(cut, freedom.free, branches.values, [*shapes, *numbers])
         if outline.family().at(tuple(size.traced for size in outline.free)) is None:
             raise Kept(Cause.DYNAMIC_SHAPES, "the layout of a result depends on a stride that changes")
         real_inputs = partial(_with_carriers, static.real_inputs, outline.traced, cut.device)
@@ -47,6 +53,7 @@ def replace_symbolic(candidate: Candidate, cut: Cut, static: StaticHalves, attem
     else:
         operator, carried = operator_of(static, attempt, cut.region, cut.gradient), []
     freedom.guard()
+    branches.guard()
     splice(static.ledger.job.module.graph, cut, operator, carried)
 
 
@@ -57,10 +64,8 @@ def _with_carriers(
     return [*values, *(spec.empty(device).zero_() for spec in region.inputs[len(values) :])] if values else None
 
 
-def _outline(cut: Cut, free: list[Symbol], fixed: list[Symbol]) -> tuple[Outline, list[Node]]:
+def _outline(cut: Cut, free: list[Symbol], values: dict[Expr, Any], exprs: list[Expr]) -> tuple[Outline, list[Node]]:
     """With the symbols that are no input's size. A vector of that length brings each to the kernel."""
-    values: dict[Symbol, Any] = {symbol: symbols.traced_value(symbol) for symbol in fixed}
-    values |= {symbol: symbols.variable(number) for number, symbol in enumerate(free)}
     inputs, places, carried = [_form(x, values) for x in cut.inputs], list[Place](), list[Node]()
     for symbol in free:
         dims = ((n, dim) for n, x in enumerate(inputs) for dim, size in enumerate(x.shape) if size == values[symbol])
@@ -71,7 +76,8 @@ def _outline(cut: Cut, free: list[Symbol], fixed: list[Symbol]) -> tuple[Outline
     sizes = tuple(FreeSize(*at, symbols.traced_value(x), *symbols.range_of(x)) for at, x in zip(places, free))
     outputs = tuple(replace(_form(x, values), aligned=True) for x in cut.outputs)
     program = _Program.of(cut, tuple(inputs), values)
-    return Outline(sizes, tuple(inputs), outputs, repr(program), program.region_at), carried
+    rules = tuple(str(x) for expr in exprs if not (x := symbols.substituted(expr, values)).is_polynomial())
+    return Outline(sizes, tuple(inputs), outputs, repr(program), program.region_at, rules), carried
 
 
 def _numbers(node: Node) -> list[Any]:
@@ -97,6 +103,7 @@ def _node_of(symbol: Symbol, cut: Cut) -> Node:
 @dataclass(frozen=True)
 class _Member:
     call: Detached
+    shape: tuple[Expr, ...]
     operands: tuple[int, ...]
     devices: tuple[torch.device, ...]
     autocasts: dynamo.Autocasts
@@ -120,12 +127,13 @@ class _Program:
             expr = symbols.expr_of(value)
             if not any(symbols.expr_of(values[symbol]).free_symbols for symbol in expr.free_symbols):
                 return dynamo.concrete(value)  # as Python computed it
-            return expr.xreplace({symbol: symbols.expr_of(x) for symbol, x in values.items()})
+            return symbols.substituted(expr, values)
 
         positions = {x: n for n, x in enumerate(cut.inputs)} | {x: n for n, x in enumerate(cut.members, len(inputs))}
         members = tuple(
             _Member(
                 Detached.of(x.node, number),
+                Form.of(dynamo.example(x.node)).replaced(values).shape,
                 tuple(positions[operand] for operand in x.operands),
                 tuple(dynamo.example(source).device for source in tensor_sources(x.node)),
                 x.autocasts,
@@ -147,9 +155,10 @@ class _Program:
             function = member.call.function(member.autocasts, number)
             with self.modes.restored():
                 traced = trace(function, narrowed_operands([specs[n] for n in member.operands]), member.devices)
-            if not traced.faithful:
-                raise Untraceable("a call does something else at these sizes")
             region = traced.region
             specs.append(region.specs[region.outputs[0].number])
+            # A slice that meets the end of its tensor gets another shape, and Dynamo's guards rule that out.
+            if not traced.faithful or specs[-1].shape != tuple(map(number, member.shape)):
+                raise Untraceable("a call does something else at these sizes")
             parts.append((without_gradients(region) if member.is_stopped else region, member.operands))
         return replace(chained(list(map(narrowed, inputs)), parts, self.outputs), allow_tf32=self.allow_tf32)

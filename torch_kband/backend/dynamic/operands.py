@@ -8,13 +8,14 @@ import torch
 
 from torch_kband.backend import dynamo
 from torch_kband.backend.dynamic import symbols
-from torch_kband.backend.dynamic.forms import Form, Place, values_of
+from torch_kband.backend.dynamic.forms import Form, values_of
 from torch_kband.backend.dynamic.recordings import PROBE_LENGTHS, Recordings, SizedCall, Verdict
 from torch_kband.backend.dynamic.symbols import Expr
 from torch_kband.backend.dynamic.template import Misfit
 from torch_kband.backend.ops.calls import Call
 from torch_kband.backend.ops.frames import Operand
 from torch_kband.backend.ops.reads import Path
+from torch_kband.kernel.sized import Place
 from torch_kband.region.graph import Loop
 
 _MOST_FREE = 3  # each doubles the number of recordings
@@ -125,8 +126,7 @@ class Operands:
         values = values_of([size.traced for size in self._sizes])
         values |= {symbols.variable(old): symbols.variable(new) for new, old in enumerate(free)}
         forms = tuple(Form.like(x.spec, shape).replaced(values) for x, shape in zip(self._operands, self._shapes))
-        exprs = {symbol: symbols.expr_of(value) for symbol, value in values.items()}
-        numbers = {path: x.xreplace(exprs) for path, (_, x) in self._numbers.items() if x is not None}
+        numbers = {path: symbols.substituted(x, values) for path, (_, x) in self._numbers.items() if x is not None}
         active = (n for n, x in enumerate(self._operands) if x.requires_grad and torch.is_grad_enabled())
         return SizedCall(self._call, forms, tuple(x.device for x in self._operands), tuple(active), numbers)
 

@@ -1,6 +1,6 @@
 """A marked call at any sizes: what it returns, and whether its loop is the one that was recorded."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -8,15 +8,17 @@ from functools import cached_property
 import torch
 
 from torch_kband.backend.dynamic import symbols
-from torch_kband.backend.dynamic.forms import Form, Place, Results, is_laid_out_as, values_of
+from torch_kband.backend.dynamic.forms import Form, Results, is_laid_out_as, values_of
+from torch_kband.backend.dynamic.habits import Habits, habits_of, watched_sizes
 from torch_kband.backend.dynamic.template import Misfit, Template, corners, is_same
-from torch_kband.backend.dynamic.watch import Notes, WatchedSandbox, is_size_blind, watching
+from torch_kband.backend.dynamic.watch import WatchedSandbox, watching
 from torch_kband.backend.loops.maps import without_maps
 from torch_kband.backend.ops import opaque
 from torch_kband.backend.ops.calls import ORIGINAL, Call, Layout, layout_of
 from torch_kband.backend.ops.reads import Path, Unfollowable
 from torch_kband.backend.ops.rehearsal import Blank, gradient_flow
 from torch_kband.backend.ops.sandbox import Sandbox
+from torch_kband.kernel.sized import Place
 from torch_kband.region.family import Sizes
 from torch_kband.region.graph import Region
 from torch_kband.region.rolling import rolled
@@ -25,6 +27,7 @@ from torch_kband.region.trace import Untraceable
 # The sizes at which it is recorded to find how its numbers grow. No small number divides their differences.
 PROBE_LENGTHS, PROBE_BATCHES = (17, 28), (2, 9)
 _LEAST_LENGTH, _LEAST_BATCH = 64, 1024  # of a recording that is to vouch for smaller sizes. Only steps take time
+_NEAR_HORIZON = 512  # one that is no further is reached at once, so that no later length needs a recording
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class SizedCall:
         try:
             program = rolled(flat, [form.at(sizes) for form in self.inputs], self.devices, bool(self.active))
         except (Untraceable, Unfollowable):
-            return Recording(*layouts)
+            return Recording(layouts[0] if layouts else None)
         return Recording(layouts[0], without_maps(program, layouts[0].devices[0]) if layouts[0].devices else None)
 
     def gradient_flow(self, sizes: Sizes, layout: Layout) -> tuple[tuple[int, ...], tuple[int, ...], frozenset[int]]:
@@ -122,7 +125,7 @@ class Recordings:
             return Verdict.REGULAR
         recording = self.call.record(sizes)
         if self._is_regular(recording, sizes):
-            self._vouching.append(sizes)
+            self._vouching += [sizes] if self._habits and self._habits.hold_at(sizes) else []
             return Verdict.REGULAR
         if not (recording.layout and self._is_laid_out(recording.layout, sizes)):
             return Verdict.UNKNOWN
@@ -134,27 +137,36 @@ class Recordings:
         return Verdict.OTHER if is_covered else Verdict.UNKNOWN
 
     def _is_vouched_for(self, sizes: Sizes) -> bool:
-        if any(size < low for size, low in zip(sizes, self.low)) or not self._only_counts:
+        if any(size < low for size, low in zip(sizes, self.low)):
             return False
-        if any(all(size <= most for size, most in zip(sizes, larger)) for larger in self._vouching):
+        if not ((habits := self._habits) and habits.hold_at(sizes)):
+            return False
+        needed = [int(min(size, habits.horizon)) for size in sizes]
+        if any(all(size <= most for size, most in zip(needed, larger)) for larger in self._vouching):
             return True
-        floors = (_LEAST_LENGTH if is_length else _LEAST_BATCH for is_length in self.are_lengths)
-        larger = tuple(max(1 << (size - 1).bit_length(), floor) for size, floor in zip(sizes, floors))
-        if larger not in self._tried:
-            self._tried.add(larger)
-            if self._is_regular(self.call.record(larger), larger):
-                self._vouching.append(larger)
-                return True
+        for larger in _worth_recording(needed, self.are_lengths, habits.horizon):
+            if larger not in self._tried and habits.hold_at(larger):
+                self._tried.add(larger)
+                if self._is_regular(self.call.record(larger), larger):
+                    self._vouching.append(larger)
+                    return True
         return False
 
     @cached_property
-    def _only_counts(self) -> bool:
-        found: list[Notes] = []
-        for sizes in (self.low, self.high) if self.template else ():
-            with watching() as notes:
+    def _habits(self) -> Habits | None:
+        if self.template is None:
+            return None
+        runs = []
+        for sizes in watched_sizes(self.low, self.high):
+            with watching() as run:
                 recording = self.call.record(sizes, WatchedSandbox)
-            found += [notes] if self._is_regular(recording, sizes) else []
-        return len(found) == 2 and is_size_blind(*found)
+            if not self._is_regular(recording, sizes):
+                return None
+            runs.append(run)
+        try:
+            return habits_of(self.low, self.high, runs)
+        except Misfit:
+            return None
 
     def _is_regular(self, recording: Recording, sizes: Sizes) -> bool:
         is_laid_out = recording.layout and self._is_laid_out(recording.layout, sizes)
@@ -164,3 +176,10 @@ class Recordings:
         own = self.layout
         is_alike = (layout.tree, layout.leaves, layout.devices) == (own.tree, own.leaves, own.devices)
         return is_alike and all(map(is_laid_out_as, layout.specs, self.results.at(sizes)))
+
+
+def _worth_recording(sizes: Sequence[int], are_lengths: Sequence[bool], horizon: float) -> Iterator[Sizes]:
+    """Sizes that would vouch for these and for many more, the largest first."""
+    doubled = [int(min(1 << (size - 1).bit_length(), horizon)) for size in sizes]
+    for least in (int(horizon), _LEAST_LENGTH) if horizon <= _NEAR_HORIZON else (_LEAST_LENGTH,):
+        yield tuple(max(size, least if is_length else _LEAST_BATCH) for size, is_length in zip(doubled, are_lengths))

@@ -35,6 +35,10 @@ def _is_read(node: Node) -> bool:
     return is_size and all(x.op != "placeholder" for x in node.all_input_nodes if dynamo.is_tensor(x))
 
 
+def _substitute(user: Node, old: Node, new: Any) -> None:
+    user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: new if x is old else x)
+
+
 def _replace(node: Node, nodes: dict[Any, Node]) -> None:
     graph, value = node.graph, _plain(dynamo.example(node))
     for user in list(node.users):
@@ -44,7 +48,7 @@ def _replace(node: Node, nodes: dict[Any, Node]) -> None:
             with graph.inserting_before(node):
                 parts = [symbols.node_for(x, graph, nodes) for x in (value if isinstance(value, tuple) else [value])]
             new = tuple(parts) if isinstance(value, tuple) else parts[0]
-            user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x, new=new: new if x is node else x)
+            _substitute(user, node, new)
     for user in [x for x in node.users if x.target is getitem and not x.users]:
         graph.erase_node(user)
     if not node.users:

@@ -12,7 +12,7 @@ from torch._guards import CompileContext
 from torch.fx import Graph, Node, Proxy
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.fx.proxy import GraphAppendingTracer
-from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy import functions
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -20,6 +20,10 @@ from torch_kband.backend import dynamo
 
 Expr = Any  # of sympy
 Symbol = Any
+
+_DIVISIONS = (functions.FloorDiv, functions.Mod, functions.PythonMod, functions.IntTrueDiv, functions.FloatTrueDiv)
+_ROUNDINGS = (functions.FloorToInt, functions.CeilToInt, functions.TruncToInt, functions.RoundToInt, functions.ToFloat)
+_POWERS = (sympy.Pow, functions.PowByNatural)
 
 
 def variable(number: int) -> Symbol:
@@ -32,15 +36,42 @@ def expr_of(value: Any) -> Expr:
 
 
 def quotient(expr: Expr, divisor: int) -> Expr:
-    return FloorDiv(expr, divisor)
+    return functions.FloorDiv(expr, divisor)
 
 
 def is_cut_in_blocks(expr: Expr) -> bool:
-    return any(part.args[1].is_number for part in expr.atoms(FloorDiv))
+    return any(part.args[1].is_number for part in expr.atoms(functions.FloorDiv))
+
+
+def choices_in(expr: Expr) -> Iterator[tuple[Expr, int]]:
+    """Each max with 1 and each min with -1, the inner ones first."""
+    for part in sympy.postorder_traversal(expr):
+        if isinstance(part, functions.Max | functions.Min | sympy.Max | sympy.Min):
+            yield part, 1 if isinstance(part, functions.Max | sympy.Max) else -1
+
+
+def has_even_steps(expr: Expr) -> bool:
+    """Whether all that is rounded or compared in it is a polynomial, perhaps divided by a constant."""
+    parts = sympy.preorder_traversal(expr)
+    return all(_is_even(x) for x in parts if not isinstance(x, sympy.Expr) or x.is_integer or isinstance(x, _ROUNDINGS))
+
+
+def _is_even(expr: Expr) -> bool:
+    if expr.is_Symbol or not expr.free_symbols:
+        return True
+    if isinstance(expr, (*_DIVISIONS, *_POWERS)):
+        first, second = expr.args
+        is_constant = not second.free_symbols and (isinstance(expr, _DIVISIONS) or (second.is_Integer and second > 0))
+        return bool(is_constant) and _is_even(first)
+    return isinstance(expr, (sympy.Add, sympy.Mul, *_ROUNDINGS)) and all(map(_is_even, expr.args))
+
+
+def substituted(expr: Expr, values: Mapping[Expr, Any]) -> Expr:
+    return sympy.sympify(expr).xreplace({old: expr_of(new) for old, new in values.items()})
 
 
 def number_at(expr: Expr, values: Mapping[Symbol, Any]) -> Any:
-    result = sympy.sympify(expr).xreplace({symbol: sympy.sympify(x) for symbol, x in values.items()})
+    result = substituted(expr, values)
     return int(result) if result.is_Integer else float(result) if result.is_number else bool(result)
 
 
@@ -104,11 +135,20 @@ def is_leading(symbol: Symbol) -> bool:
     return any(dim == 0 for _, dim in _dimensions(symbol))
 
 
+def _input_dimensions(symbol: Symbol) -> list[tuple[Any, int]]:
+    inputs = {argument.source.name: argument.example for argument in _output().graphargs if argument.source}
+    return [(inputs.get(name), dim) for name, dim in _dimensions(symbol)]
+
+
 def is_marked(symbol: Symbol) -> bool:
     """After `mark_dynamic`, a guard that fixes it is an error."""
-    inputs = {argument.source.name: argument.example for argument in _output().graphargs if argument.source}
-    dims = _dimensions(symbol)
-    return any(dim in getattr(inputs.get(name), "_dynamo_dynamic_indices", ()) for name, dim in dims)
+    return any(dim in getattr(x, "_dynamo_dynamic_indices", ()) for x, dim in _input_dimensions(symbol))
+
+
+def has_stated_range(symbol: Symbol) -> bool:
+    """After `mark_dynamic` with `min` or `max`, so is a guard that narrows it."""
+    marks = ((mark, dim) for x, dim in _input_dimensions(symbol) for mark in getattr(x, "_dynamo_dynamic_range", ()))
+    return any(mark.dim == dim and (mark.min, mark.max) != (None, None) for mark, dim in marks)
 
 
 def has_changed(symbol: Symbol) -> bool:
@@ -146,6 +186,11 @@ def fix(symbol: Symbol) -> None:
     env, value = _output().shape_env, traced_value(symbol)
     make = env.create_symfloatnode if isinstance(value, float) else env.create_symintnode
     guard_scalar(make(env.replace(symbol), hint=value))
+
+
+def require(condition: Expr) -> None:
+    """Dynamo compiles again where it is false."""
+    _output().shape_env.evaluate_expr(condition)
 
 
 def guard_sizes(exprs: Sequence[Expr], holds: Callable[[tuple[int, ...]], bool], text: str) -> None:

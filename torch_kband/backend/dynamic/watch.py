@@ -1,11 +1,11 @@
-"""Whether a function's Python code uses its sizes only to count steps and to size tensors.
+"""How a function's Python code uses its sizes, in one run.
 
-The function runs at two sets of sizes. Each size, length and step number that it gets is a `Count`, and sums and
-products of these are too. Any other use of one, such as a comparison or a remainder, is noted with its operands, and so
-are the plain numbers among the local variables at each line. If at every place the notes of the shorter run begin those
-of the longer one, then what happens at a step depends on its number alone, and a long run covers shorter ones.
+Each size, length and step number that it gets is a `Count`, and sums and products of these are too. Any other use of
+one, such as a comparison or a remainder, is noted with its operands, and so are the plain numbers among the local
+variables at each line.
 """
 
+import dis
 import math
 import operator
 import sys
@@ -14,44 +14,77 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from torch_kband.backend.ops.reads import Path
 from torch_kband.backend.ops.sandbox import Sandbox, is_sandboxed
 
-Notes = dict[Any, list[Any]]  # by the place in the code
 
-_notes: ContextVar[Notes | None] = ContextVar("notes", default=None)
+@dataclass(frozen=True)
+class Run:
+    # By the place in the code. A comparison of integers leaves their difference, and anything else a text.
+    notes: dict[Any, list[int | str]] = field(default_factory=lambda: defaultdict(list))
+    numbers: set[int] = field(default_factory=set)  # the magnitude of each integer and length that came into sight
+
+
+_run: ContextVar[Run | None] = ContextVar("run", default=None)
 _NEWEST = 2  # items of a list that are looked at after each line
 _COUNTING = ("add", "sub", "mul")
 _COMPARING = ("eq", "ne", "lt", "le", "gt", "ge")
 _DECIDING = ("truediv", "floordiv", "mod", "divmod", "pow", "lshift", "rshift", "and", "or", "xor")
-_CONVERTING = ("bool", "int", "float", "abs", "hash", "repr", "format", "invert", "round")
-
-
-def is_size_blind(short: Notes, long: Notes) -> bool:
-    return short.keys() == long.keys() and all(long[place][: len(x)] == x for place, x in short.items())
+_CONVERTING = ("int", "float", "abs", "hash", "repr", "format", "invert", "round")
 
 
 def _note(*values: Any) -> None:
-    if (notes := _notes.get()) is not None:
+    _write(repr(_plain(values)))
+
+
+def _write(note: int | str) -> None:
+    if run := _run.get():
         frame: Any = sys._getframe(1)
         while frame.f_globals is globals():
             frame = frame.f_back
         code = frame.f_code
-        notes[code.co_filename, code.co_firstlineno, code.co_name, frame.f_lasti].append(repr(_plain(values)))
+        run.notes[code.co_filename, code.co_firstlineno, code.co_name, frame.f_lasti].append(note)
+
+
+def _see(value: Any) -> None:
+    kind = type(value)
+    if kind is int and (run := _run.get()):
+        run.numbers.add(abs(value))
+    elif kind is slice:
+        _see((value.start, value.stop, value.step))
+    elif kind in (str, bytes, range):
+        _see(len(value))
+    elif kind in (tuple, list, set, frozenset, dict, torch.Size):
+        for item in (len(value), *value, *(value.values() if kind is dict else ())):
+            _see(item)
 
 
 class Count(int):
+    def __new__(cls, value: int) -> "Count":
+        _see(value)
+        return super().__new__(cls, value)
+
     def __neg__(self) -> Any:
         return 0 - self
+
+    def __bool__(self) -> bool:
+        return self != 0
 
 
 class Real(float):
     """A plain float takes a `Count` on its right without asking it."""
+
+    def __int__(self) -> int:
+        _see(whole := float.__int__(self))
+        return whole
 
 
 class Shape(tuple[int, ...]):
@@ -90,9 +123,10 @@ def _binary(name: str, is_reflected: bool) -> Callable[[Any, Any], Any]:
             return NotImplemented
         left, right = _plain((other, own) if is_reflected else (own, other))
         result = function(left, right)
+        _see((left, right))
         if Count in (type(own), type(other)):
-            if name in _COMPARING:
-                _note(left - right)
+            if name in _COMPARING and type(left - right) is int:
+                _write(left - right)
             elif name not in _COUNTING or type(result) is not int:
                 _note(left, right)
             elif result < 0:  # as an index it counts from the other end
@@ -122,6 +156,7 @@ for _name in _CONVERTING:
 class _Steps:
     def __init__(self, *bounds: Any) -> None:
         self._range = range(*_plain(bounds))
+        _see(_plain(bounds))
 
     def __iter__(self) -> Iterator[int]:
         return map(Count, self._range)
@@ -168,7 +203,8 @@ def _with_reals(value: Any) -> Any:
 
 class WatchedSandbox(Sandbox):
     def value(self, path: Path) -> Any:
-        return _watched(super().value(path))
+        _see(value := super().value(path))
+        return _watched(value)
 
     def _constant(self, value: Any) -> Any:
         is_numeric = getattr(value, "__module__", None) == "math" or type(value).__name__ == "ufunc"
@@ -193,7 +229,9 @@ class _SizesCounted(TorchFunctionMode):
     """Libraries get plain numbers. What they make of them shows in the calls that they make."""
 
     def __torch_function__(self, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, caller = function(*_plain(args), **_plain(kwargs or {})), sys._getframe(1)
+        args, kwargs = _plain((args, kwargs or {}))
+        result, caller = function(*args, **kwargs), sys._getframe(1)
+        _see((args, kwargs, [x.shape for x in tree_leaves((args, result)) if isinstance(x, torch.Tensor)]))
         while caller.f_code.co_name == "__torch_function__" and caller.f_back:
             caller = caller.f_back
         if not is_sandboxed(caller):
@@ -210,20 +248,33 @@ def _counters(value: Any, depth: int = 2) -> list[Any]:
     return [x for item in items for x in _counters(item, depth - 1)] if depth else []
 
 
+@lru_cache(maxsize=1024)
+def _constants(code: types.CodeType) -> tuple[Any, ...]:
+    """Without the docstring."""
+    return tuple(x.argval for x in dis.get_instructions(code) if x.opname in ("LOAD_CONST", "LOAD_SMALL_INT"))
+
+
 @contextmanager
-def watching() -> Iterator[Notes]:
+def watching() -> Iterator[Run]:
     """Around a call in a `WatchedSandbox`."""
-    notes: Notes = defaultdict(list)
+    run = Run()
+
+    def on_call(frame: types.FrameType, *_: Any) -> Any:
+        if not is_sandboxed(frame):
+            return None
+        _see(_constants(frame.f_code))
+        return on_line
 
     def on_line(frame: types.FrameType, event: str, _: Any) -> Any:
         code, counters = frame.f_code, [x for value in frame.f_locals.values() for x in _counters(value)]
-        notes[code.co_filename, code.co_firstlineno, code.co_name, event, frame.f_lineno].append(repr(counters))
+        run.notes[code.co_filename, code.co_firstlineno, code.co_name, event, frame.f_lineno].append(repr(counters))
+        _see(counters)
         return on_line
 
-    token, tracer = _notes.set(notes), sys.gettrace()
-    sys.settrace(lambda frame, *_: on_line if is_sandboxed(frame) else None)
+    token, tracer = _run.set(run), sys.gettrace()
+    sys.settrace(on_call)
     try:
-        yield notes
+        yield run
     finally:
         sys.settrace(tracer)
-        _notes.reset(token)
+        _run.reset(token)

@@ -25,7 +25,7 @@ class FamilyLayouts:
         assert region is not None
         self._names, self._specs = region_tensor_names(region), specs_of(region)
         reads_strides = any("strided" in step.name for step in region.forward.steps)
-        found = []
+        found: list[SizedLayout] = []
         for number, spec in enumerate(self._specs):
             dims = range(len(spec.shape))
             shape = tuple(self._fit(number, "shape", dim, ()) for dim in dims)
@@ -43,9 +43,11 @@ class FamilyLayouts:
     def holds(self, sizes: Sizes) -> bool:
         """Whether the family has a region there, with these layouts and nothing empty."""
         specs = self._specs_at(sizes)
-        return specs is not None and all(
+        region = self._family.at(sizes)
+        if specs is None or region is None or any(0 in spec.shape for spec in region.forward.specs):
+            return False
+        return all(
             spec.shape == layout.shape
-            and 0 not in spec.shape
             and all(size == 1 or a == b for size, a, b in zip(spec.shape, spec.strides, layout.strides))
             for spec, layout in zip(specs, self.at(sizes).values())
         )
