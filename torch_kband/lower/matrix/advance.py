@@ -8,7 +8,7 @@ from torch_kband.lower.matrix.chunk import Chunk
 from torch_kband.lower.matrix.form import MatrixForm, MatrixState
 from torch_kband.lower.matrix.preparation import Prepared
 from torch_kband.tile.builder import named
-from torch_kband.tile.program import Value
+from torch_kband.tile.program import Axis, Value
 
 
 def state_name(number: int) -> str:
@@ -19,7 +19,7 @@ class Advance:
     """Without `values`, nothing is written but what is read, which shows what the chunk does to any state."""
 
     def __init__(self, chunk: Chunk, prepared: Prepared, states: State, values: bool = True) -> None:
-        self.chunk, self.tiles, self._prepared, self._values = chunk, chunk.tiles, prepared, values
+        self.chunk, self.tiles, self._prepared, self._has_values = chunk, chunk.tiles, prepared, values
         numbered = enumerate(chunk.form.states)
         self._states = {n: (state, states[state_name(n)]) for n, state in numbered if state_name(n) in states}
         self.written = {number: self._writes(number, *pair) for number, pair in self._states.items()}
@@ -32,20 +32,27 @@ class Advance:
         part = self._prepared.get(key)
         return self.chunk.frame(part) if isinstance(part, Expr) else part
 
-    def _writes(self, number: int, state: MatrixState, held: Value) -> Mapping[int, Value]:
+    def _product(self, role: str, at: tuple[int, int], other: Value, axis: Axis, onto: Value | None = None) -> Value:
+        """With a prepared tile over steps and keys."""
+        return self.chunk.product(self.tile(role, *at), other, axis, onto)
+
+    def _values(self, state: MatrixState) -> dict[int, Value]:
         chunk, form = self.chunk, self.chunk.form
         along = [form.value] if form.value and form.value in state.load.free else []
-        values = {
+        return {
             position: chunk.frame.padded(write.value, form.time, 0.0, also=along)
             for position, write in enumerate(state.writes)
-            if write.value and self._values
+            if write.value and self._has_values
         }
+
+    def _writes(self, number: int, state: MatrixState, held: Value) -> Mapping[int, Value]:
+        values = self._values(state)
         written = dict(values)
-        for position in (position for position, write in enumerate(state.writes) if write.read):
+        for position in state.own_reads:
             total = None
             for source, value in values.items():
                 total = self._weighted(self.tile("mix", number, position, source), value, total)
-            solved = chunk.product(self.tile("solved", number, position), held, chunk.keys, total)
+            solved = self._product("solved", (number, position), held, self.chunk.keys, total)
             written[position] = named(solved, "written")
         return written
 
@@ -58,7 +65,7 @@ class Advance:
             total = chunk.times(held, self.factor("fade", number))
             for position, rows in self.written[number].items():
                 rows = chunk.times(rows, self.factor("tail", number, position))
-                total = chunk.product(self.tile("key", number, position), rows, chunk.rows, total)
+                total = self._product("key", (number, position), rows, chunk.rows, total)
             following[state_name(number)] = total
         return following
 
@@ -66,7 +73,7 @@ class Advance:
         chunk, known = self.chunk, dict[Expr, Value]()
         for number, (state, held) in self._states.items():
             for position, (name, _) in enumerate(state.reads):
-                total = chunk.product(self.tile("query", number, position), held, chunk.keys)
+                total = self._product("query", (number, position), held, chunk.keys)
                 total = chunk.times(total, self.factor("lead", number, position))
                 for write, rows in self.written[number].items():
                     total = self._weighted(self.tile("scores", number, position, write), rows, total)

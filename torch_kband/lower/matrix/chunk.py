@@ -111,8 +111,8 @@ class Chunk(Products):
     def as_columns(self, value: Value) -> Value:
         return self.tiles.renamed(value, {self.rows: self.columns})
 
-    def pairs(self, queries: Value, keys: Value) -> Value:
-        return self.product(queries, self.as_columns(self.operand(keys)), self.keys)
+    def pairs(self, queries: Value, keys: Value, operands: Operands | None = None) -> Value:
+        return self.product(queries, self.as_columns(self.operand(keys, operands)), self.keys, operands=operands)
 
     def earlier(self, inclusive: bool) -> Value:
         """Whether the column's step comes before the row's."""

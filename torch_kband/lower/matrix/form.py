@@ -51,12 +51,12 @@ class MatrixState:
     @property
     def is_coupled(self) -> bool:
         """Whether what it writes depends on what it holds."""
-        return self.coupled > 0
+        return bool(self.own_reads)
 
     @property
-    def coupled(self) -> int:
-        """How many of its writes read it."""
-        return sum(bool(write.read) for write in self.writes)
+    def own_reads(self) -> dict[int, Read]:
+        """By the numbers of the writes that read it."""
+        return {number: write.read for number, write in enumerate(self.writes) if write.read}
 
     @property
     def sources(self) -> int:

@@ -13,13 +13,14 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 from torch_kband.formula.nodes import Expr, Index
 from torch_kband.lower.frame import CHANNEL, ROW, Frame, Place, State, fixed_width
 from torch_kband.lower.matrix.advance import Advance, state_name
 from torch_kband.lower.matrix.chunk import Chunk, Products, key_axis, with_keys
 from torch_kband.lower.matrix.form import MatrixForm
-from torch_kband.lower.matrix.preparation import Part, Prepared, prepare
+from torch_kband.lower.matrix.preparation import Part, Prepared, Preparer
 from torch_kband.lower.matrix.segments import Numbers, Segments, Visit, Walk
 from torch_kband.lower.matrix.shelf import Grid, Shelf
 from torch_kband.lower.matrix.stepwise import take_step
@@ -43,7 +44,7 @@ class Functions:
         self.is_coupled = any(state.is_coupled for state in form.states)
         self.batch: Grid = [(index, 1) for index in reversed(form.batch)]
         self.chunks: Grid = [(form.time, schedule.rows), *self.batch]
-        self.segments = Segments(form, schedule.segments, self.batch, operands)
+        self.segments = Segments(form, schedule.segments, self.batch, operands, self._advance)
         self.segment, self.earlier = self.segments.own, self.segments.earlier
         self.prepared = Shelf[tuple[str | int, ...]]("chunk", self.chunks)
         self.starts = Shelf[str]("start", self.chunks, form.value)
@@ -90,8 +91,15 @@ class Functions:
         start = named(frame.tiles("mul", number, self.schedule.rows), "t0")
         return Chunk(frame, self.form, self.schedule, self.operands, start, careful)
 
+    def _advance(self, chunk: Chunk, prepared: Prepared, here: Numbers, state: State, values: bool) -> Advance:
+        return Advance(chunk, prepared, state, values)
+
+    def _prepared_parts(self, chunk: Chunk) -> Iterator[Part]:
+        preparer = Preparer(chunk)
+        return chain(preparer.row_values(), preparer.parts())
+
     def _parts(self, chunk: Chunk, numbers: Numbers) -> Iterator[Part]:
-        yield from prepare(chunk)
+        yield from self._prepared_parts(chunk)
         if chunk.unstable:
             self.unstable.store(chunk.frame, numbers, [("unstable", chunk.unstable)])
 

@@ -89,7 +89,7 @@ class Chunked:
         form = self.form
         values = min(choices["values"], key=lambda size: abs(size - start.values))
         start = replace(start, values=values, scan_by_dot=start.scan_by_dot and "scan_by_dot" in choices)
-        coupled = max(state.coupled for state in form.states)
+        coupled = max(len(state.own_reads) for state in form.states)
         if coupled > 1:  # the work of the inverse grows with the cube of their number
             start = replace(start, rows=min(start.rows, 32 if coupled == 2 else 16))
         while shared_bytes(start) > _SHARED_BYTES and (start.rows > 16 or start.stages > 2):
@@ -107,9 +107,9 @@ class Chunked:
         """Of shared memory, roughly."""
         keys, width = self._keys, 0
         for state in self.form.states:
-            reads, writes = len(state.reads), len(state.writes)
-            width += keys * (reads + writes + state.coupled) + schedule.values * state.sources
-            width += schedule.rows * (reads * writes + state.coupled * state.sources)
+            reads, writes, coupled = len(state.reads), len(state.writes), len(state.own_reads)
+            width += keys * (reads + writes + coupled) + schedule.values * state.sources
+            width += schedule.rows * (reads * writes + coupled * state.sources)
         return self.itemsize * (schedule.stages * schedule.rows * width + 2 * keys * schedule.values)
 
     def write(self, draft: KernelDraft, schedule: Schedule) -> None:

@@ -8,14 +8,14 @@ With S the state at the chunk's start, and V the values of a write:
 """
 
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import cache
 
 from torch_kband.formula.build import ONE
 from torch_kband.formula.nodes import Const, Expr
 from torch_kband.lower.matrix.chunk import Chunk
-from torch_kband.lower.matrix.decay import Scaled, decay_in, watch_growth
+from torch_kband.lower.matrix.decay import Decay, Scaled, decay_in, watch_growth
 from torch_kband.lower.matrix.form import MatrixState, Read, Write
-from torch_kband.lower.matrix.solve import inverse, square_product
+from torch_kband.lower.matrix.solve import Blocks, inverse, square_product
 from torch_kband.tile.builder import named
 from torch_kband.tile.program import Value
 
@@ -24,26 +24,26 @@ Part = tuple[tuple[str | int, ...], Value | Expr]
 Prepared = dict[tuple[str | int, ...], Value | Expr]
 
 
-def prepare(chunk: Chunk, with_inverse: bool = False) -> Iterator[Part]:
-    """Each part as soon as it is made, so that it can leave the registers before the next is begun."""
-    for key, part in _Preparer(chunk, with_inverse).parts():
-        yield key, named(part, str(key[0])) if isinstance(part, Value) else part
-
-
-class _Preparer:
-    def __init__(self, chunk: Chunk, with_inverse: bool) -> None:
-        self.chunk, self._with_inverse = chunk, with_inverse
+class Preparer:
+    def __init__(self, chunk: Chunk) -> None:
+        self.chunk = chunk
         # States that decay and are written alike, such as a sum and its normaliser, share these.
-        self._decay = cache(partial(decay_in, chunk))
+        self._decay = cache(self._make_decay)
         self._pairs = cache(lambda gate, read, key: self._decay(gate).pairs(read, key))
         self._inverse = cache(lambda blocks: inverse(chunk, dict(blocks)))
 
+    def row_values(self) -> Iterator[Part]:
+        for number, (_, expr) in enumerate(self.chunk.form.row_values):
+            yield ("row", number), named(self.chunk.stepwise(expr), "row")
+
     def parts(self) -> Iterator[Part]:
-        chunk = self.chunk
-        for number, (_, expr) in enumerate(chunk.form.row_values):
-            yield ("row", number), chunk.stepwise(expr)
-        for number, state in enumerate(chunk.form.states):
-            yield from (((role, number, *rest), part) for (role, *rest), part in self._of_state(state))
+        """Each as soon as it is made, so that it can leave the registers before the next is begun."""
+        for number, state in enumerate(self.chunk.form.states):
+            for (role, *rest), part in self._of_state(state):
+                yield (role, number, *rest), named(part, str(role)) if isinstance(part, Value) else part
+
+    def _make_decay(self, gate: Expr) -> Decay:
+        return decay_in(self.chunk, gate)
 
     def _of_state(self, state: MatrixState) -> Iterator[Part]:
         chunk, decay = self.chunk, self._decay(state.decay)
@@ -52,9 +52,10 @@ class _Preparer:
         if fade := decay.fade:
             yield ("fade",), chunk.tiles.broadcast(fade, (chunk.keys,))
         for number, write in enumerate(state.writes):
-            yield from self._scaled("key", "tail", number, decay.writing(write.key), ONE if write.read else write.scale)
+            scale = ONE if write.read else write.scale
+            yield from self._scaled(state, "key", "tail", number, decay.writing(write.key), scale)
         for number, (_, read) in enumerate(state.reads):
-            yield from self._scaled("query", "lead", number, decay.reading(read), read.scale)
+            yield from self._scaled(state, "query", "lead", number, decay.reading(read), read.scale)
             for other, write in enumerate(state.writes):
                 yield ("scores", number, other), chunk.operand(self._scores(state, read, write))
         if state.is_coupled:
@@ -70,25 +71,35 @@ class _Preparer:
             return chunk.times(scaled.tile, *factors), None
         return chunk.keyed(scaled.tile), chunk.times(*factors) if factors else None
 
-    def _scaled(self, role: str, factor_role: str, number: int, scaled: Scaled, scale: Expr) -> Iterator[Part]:
+    def _scaled(
+        self, state: MatrixState, role: str, factor_role: str, number: int, scaled: Scaled, scale: Expr
+    ) -> Iterator[Part]:
         tile, factor = self._with(scaled, scale)
-        is_loaded = (tile.args[0] if tile.op == "cast" else tile).op == "load"
-        yield (role, number), scaled.tile if is_loaded else self.chunk.operand(tile)
+        if (tile.args[0] if tile.op == "cast" else tile).op == "load":
+            yield (role, number), scaled.tile
+        else:
+            yield from self._rounded(state, role, number, tile)
+        yield from self._factor(factor_role, number, factor)
+
+    def _rounded(self, state: MatrixState, role: str, number: int, tile: Value) -> Iterator[Part]:
+        yield (role, number), self.chunk.operand(tile)
+
+    def _factor(self, role: str, number: int, factor: Value | None) -> Iterator[Part]:
         if factor:
-            yield (factor_role, number), Const(factor.detail) if factor.op == "constant" else factor
+            yield (role, number), Const(factor.detail) if factor.op == "constant" else factor
 
     def _scores(self, state: MatrixState, read: Read, write: Write) -> Value:
         chunk, scale = self.chunk, None if write.read else self._by_column(self.chunk.factor(write.scale))
         scores = chunk.times(self._pairs(state.decay, read, write.key), chunk.factor(read.scale), scale)
         return chunk.tiles("where", chunk.earlier(read.written), scores, 0.0)
 
+    def _solved(self, state: MatrixState) -> Blocks:
+        reads, writes = state.own_reads, state.writes
+        return self._inverse(tuple(((a, b), self._scores(state, reads[a], writes[b])) for a in reads for b in reads))
+
     def _uncoupled(self, state: MatrixState) -> Iterator[Part]:
         """What each write that reads the state comes to, given the state at the chunk's start and the values."""
-        chunk, writes = self.chunk, state.writes
-        reads = {number: write.read for number, write in enumerate(writes) if write.read}
-        solved = self._inverse(tuple(((a, b), self._scores(state, reads[a], writes[b])) for a in reads for b in reads))
-        if self._with_inverse:
-            yield from ((("inverse", *at), chunk.operand(block)) for at, block in solved.items())
+        chunk, writes, reads, solved = self.chunk, state.writes, state.own_reads, self._solved(state)
         for own in reads:
             for source, write in enumerate(writes):
                 mix = None

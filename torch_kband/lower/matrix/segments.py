@@ -18,12 +18,8 @@ Walk = Callable[[State, Visit], State]  # over a program's own chunks
 Move = Callable[[Chunk, Prepared, Numbers, State, bool], Advance]  # across one chunk, with its values or without
 
 
-def _forwards(chunk: Chunk, prepared: Prepared, _: Numbers, state: State, values: bool) -> Advance:
-    return Advance(chunk, prepared, state, values)
-
-
 class Segments:
-    def __init__(self, form: MatrixForm, count: int, batch: Grid, operands: Operands, move: Move = _forwards) -> None:
+    def __init__(self, form: MatrixForm, count: int, batch: Grid, operands: Operands, move: Move) -> None:
         self.form, self.operands, self._move = form, operands, move
         self.own, self.earlier = Index("segment", count), Index("earlier", count - 1)
         self._added = Shelf[str]("added", [(self.earlier, 1), *batch], form.value)

@@ -1,9 +1,9 @@
 """The Triton functions of one chunked backward kernel, in the order they run.
 
-prepare       as in the forward kernel, and it keeps the triangular inverse
+prepare       for every chunk at once, the work that does not read the state
 walk          keeps each chunk's first states, and the rows written where writes read the state
 read          only where the outputs are not linear in the reads: for every chunk at once, the reads' cotangents
-walk_back     keeps the cotangents of each chunk's last states, and ends with the gradient of the initial ones
+walk_back     keeps the cotangents of all those, and ends with the gradient of the initial states
 gradients     for every chunk at once, all other gradients; or those of the values and those of the keys apart
 judge         whether the chunks could be trusted
 
@@ -16,7 +16,8 @@ from functools import partial
 from torch_kband.formula.nodes import Expr, Index, Load
 from torch_kband.lower.backward.collector import Collector
 from torch_kband.lower.backward.matrix.gradients import ChunkGradients, key_side, with_values_masked
-from torch_kband.lower.backward.matrix.retreat import Retreat
+from torch_kband.lower.backward.matrix.moves import Replay, Retreat
+from torch_kband.lower.backward.matrix.preparation import BackwardPreparer
 from torch_kband.lower.backward.matrix.seeds import Seeds, slopes_need, tensors_in
 from torch_kband.lower.backward.wiring import Wiring
 from torch_kband.lower.frame import ROW, Frame, State
@@ -24,7 +25,7 @@ from torch_kband.lower.matrix.advance import Advance, state_name
 from torch_kband.lower.matrix.chunk import Chunk, key_axis
 from torch_kband.lower.matrix.form import MatrixForm
 from torch_kband.lower.matrix.functions import Functions
-from torch_kband.lower.matrix.preparation import Part, Prepared, prepare
+from torch_kband.lower.matrix.preparation import Part, Prepared
 from torch_kband.lower.matrix.segments import Numbers, Segments, Walk
 from torch_kband.lower.matrix.shelf import Grid, Shelf
 from torch_kband.lower.precision import Operands
@@ -94,10 +95,11 @@ class BackwardFunctions(Functions):
     def is_trusted(self, writer: Writer) -> Value:
         return writer.tiles("eq", self.verdict.tiles(Frame(writer, {}), {})["untrusted"], 0)
 
-    def _parts(self, chunk: Chunk, numbers: Numbers) -> Iterator[Part]:
-        yield from (part for part in prepare(chunk, with_inverse=True) if part[0][0] != "row")
-        if chunk.unstable:
-            self.unstable.store(chunk.frame, numbers, [("unstable", chunk.unstable)])
+    def _advance(self, chunk: Chunk, prepared: Prepared, here: Numbers, state: State, values: bool) -> Advance:
+        return Replay(chunk, prepared, state, values)
+
+    def _prepared_parts(self, chunk: Chunk) -> Iterator[Part]:
+        return BackwardPreparer(chunk).parts()
 
     def _seeds(self, frame: Frame, numbers: Numbers, function: str) -> Seeds:
         sizes = {x: place.axis.size if place.axis else 1 for x, place in frame.places.items()}
@@ -135,7 +137,7 @@ class BackwardFunctions(Functions):
 
     def _there(self, frame: Frame, numbers: Numbers, only_if: Value | None) -> list[Value]:
         def visit(chunk: Chunk, prepared: Prepared, here: Numbers, state: State) -> State:
-            return self._keeping(self.left, Advance(chunk, prepared, state), here, state)
+            return self._keeping(self.left, Replay(chunk, prepared, state), here, state)
 
         last = self._along(frame, numbers, False, only_if)(self.segments.first_state(frame, numbers), visit)
         if self.needs_last:
@@ -201,7 +203,7 @@ class BackwardFunctions(Functions):
     def _read(self, chunk: Chunk, seeds: Seeds, numbers: Numbers) -> None:
         frame = chunk.frame
         states = {state_name(int(key[1])): x for key, x in self.left.tiles(frame, numbers).items() if key[0] == "state"}
-        found = seeds.of_reads(frame, Advance(chunk, self.prepared.load(frame, numbers), states).reads())
+        found = seeds.of_reads(frame, Replay(chunk, self.prepared.load(frame, numbers), states).reads())
         kept = [(("read", self.names.index(name)), chunk.kept(x)) for name, x in found.items()]
         self.read_cotangents.store(frame, numbers, kept)
 

@@ -6,7 +6,7 @@ from torch_kband.formula import build
 from torch_kband.formula.build import ONE, ZERO
 from torch_kband.formula.nodes import Const, Expr, Load
 from torch_kband.lower.backward.matrix.key_gates import CarefulSlopes, QuickSlopes
-from torch_kband.lower.backward.matrix.retreat import Retreat, transposed_product
+from torch_kband.lower.backward.matrix.moves import Retreat, transposed_product
 from torch_kband.lower.backward.matrix.seeds import Seeds, tensors_in
 from torch_kband.lower.backward.matrix.slopes import SharedSlopes, Term
 from torch_kband.lower.matrix.advance import state_name
@@ -54,13 +54,12 @@ class ChunkGradients:
                 chunk.frame(node)
         self._retreat = Retreat(chunk, prepared, last, reads)
 
-    def _by_coupled(self, role: str, number: int, position: int, total: Value | None = None) -> Value:
-        """What reaches a write by way of those that read the state."""
-        for own, write in enumerate(self.chunk.form.states[number].writes):
-            if write.read:
-                weights = self._retreat.tile(role, number, own, position)
-                total = transposed_product(self.chunk, weights, self._back["written", number, own], total)
-        assert total is not None
+    def _to_plain_write(self, number: int, position: int) -> Value:
+        """What reaches its rows directly, and by way of the writes that read the state."""
+        total = self._retreat.written[number][position]
+        for own in self.chunk.form.states[number].own_reads:
+            weights = self._retreat.tile("coupling", number, own, position)
+            total = transposed_product(self.chunk, weights, self._back["written", number, own], total)
         return named(total, "d_rows")
 
     def _value(self, state: MatrixState, value: Expr) -> Value:
@@ -73,10 +72,9 @@ class ChunkGradients:
             for position, write in enumerate(state.writes):
                 if write.value and write.read:
                     value = self.chunk.times(self._value(state, write.value), self.chunk.factor(write.scale))
-                    self._seeds.add(value, self._by_coupled("inverse", number, position))
+                    self._seeds.add(value, self.chunk.restored(self._back["written", number, position]))
                 elif write.value:
-                    total = self._by_coupled("mix", number, position, self._retreat.written[number][position])
-                    self._seeds.add(self._value(state, write.value), total)
+                    self._seeds.add(self._value(state, write.value), self._to_plain_write(number, position))
 
     def _terms(self, number: int, state: MatrixState) -> Iterator[tuple[_Role, Value]]:
         kept = self.chunk.kept
@@ -85,7 +83,7 @@ class ChunkGradients:
                 yield (read.query, read.scale, read), kept(self._reads[name])
         for position, write in enumerate(state.writes):
             if own := write.read:
-                yield (own.query, own.scale, own), kept(self._by_coupled("inverse", number, position))
+                yield (own.query, own.scale, own), self._back["written", number, position]
                 yield (write.key, ONE, None), self._forward["written", number, position]
             elif write.value:
                 yield (write.key, write.scale, None), kept(self._value(state, write.value))

@@ -9,6 +9,7 @@ from torch_kband.formula.recurrence import Recurrence
 from torch_kband.lower.backward.collector import Collector
 from torch_kband.lower.backward.matrix.functions import BackwardFunctions
 from torch_kband.lower.backward.matrix.gradients import key_side
+from torch_kband.lower.backward.matrix.preparation import is_delicate
 from torch_kband.lower.backward.matrix.reads import given_part
 from torch_kband.lower.backward.steps.scanned import ScannedBackward
 from torch_kband.lower.backward.steps.stepped import SteppedBackward
@@ -20,14 +21,11 @@ from torch_kband.lower.steps.stepped import Stepped
 from torch_kband.lower.writer import KernelDraft, tile_size
 
 _LONG = Schedule("chunked", rows=64, columns=64, values=64, stages=4, hoist=True, transposed=True, scan_by_dot=True)
-_SHORT = replace(_LONG, rows=32, side_warps=2)
-_STARTS = (
-    _LONG,
-    replace(_LONG, values=128),
+_SHORT = replace(_LONG, rows=32)
+_OTHERS = (
     replace(_LONG, columns=32, max_registers=168),
-    replace(_SHORT, side_warps=4, apart=True),
-    replace(_LONG, transposed=False, apart=True, stages=3),
-    _SHORT,
+    replace(_LONG, values=32, transposed=False, stages=3),
+    replace(_SHORT, columns=32, side_warps=2),
 )
 _FEWEST_SEGMENTS = 8  # each walk is then taken two or three times, and no longer beside the other
 _STATE_BYTES = 64 * 1024  # of one program's part of a state, beside which it holds as much of the cotangent
@@ -56,31 +54,35 @@ class MatrixBackward:
         return choices | ({"values": (self._values,)} if self._is_whole else {})
 
     def starts(self) -> list[Schedule]:
-        starts = [self._fitted(start) for start in _STARTS]
-        # With more than one query and one key, the tiles of a gate for each key do not fit in the registers.
-        if any(self.form.key in state.decay.free and state.is_coupled for state in self.form.states):
-            starts.insert(0, starts.pop(2))
-        return list(dict.fromkeys(starts))
+        form = self.form
+        # A delicate state's tiles overflow the registers in a long chunk. One that is longer than the keys are many
+        # mostly overwrites itself, which costs accuracy.
+        is_short = any(is_delicate(form, x) or (x.is_coupled and self._keys < _LONG.rows) for x in form.states)
+        first, second = (_SHORT, _LONG) if is_short else (_LONG, _SHORT)
+        return list(dict.fromkeys(map(self._fitted, (first, *_OTHERS, second))))
 
     def _fitted(self, start: Schedule) -> Schedule:
         start, form = self._forward.fitted(start, self.choices(), self._bytes), self.form
         # Each block of keys would leave a share of the gradient of whatever a sum along all keys reads.
         has_sums = form.row_values or any(expr.depth for expr in key_side(form))
-        columns = self._keys if has_sums else min(start.columns, self._keys)
-        segments = start.segments if start.segments >= _FEWEST_SEGMENTS else 1
-        warps, side_warps = (8 if start.values > 64 else start.warps), (8 if columns > 64 else start.side_warps)
-        return replace(start, columns=columns, segments=segments, warps=warps, side_warps=side_warps)
+        return replace(
+            start,
+            columns=self._keys if has_sums else min(start.columns, self._keys),
+            segments=start.segments if start.segments >= _FEWEST_SEGMENTS else 1,
+            apart=any(state.is_coupled and len(state.writes) > 1 for state in form.states),
+        )
 
     def _bytes(self, schedule: Schedule) -> int:
         """Of shared memory, roughly. A program takes only one of the two walks."""
-        keys, values, rows, there, back = self._keys, schedule.values, schedule.rows, 0, 0
+        values, rows, is_coarse, there, back = schedule.values, schedule.rows, self._forward.itemsize == 2, 0, 0
         for state in self.form.states:
-            reads, writes = len(state.reads), len(state.writes)
-            there += keys * (writes + state.coupled) + (values + rows * state.coupled) * state.sources
-            back += keys * (writes + state.coupled) + (keys + values + rows * writes) * reads
+            reads, writes, coupled = len(state.reads), len(state.writes), len(state.own_reads)
+            keys = self._keys * (2 if is_coarse and is_delicate(self.form, state) else 1)
+            there += keys * (writes + coupled) + rows * coupled * writes + values * state.sources
+            back += keys * (writes + coupled) + rows * coupled**2 + (keys + values + rows * writes) * reads
         is_in_registers = schedule.transposed and values <= 64  # the state, as an operand
-        copies = 2 if self._forward.itemsize > 2 else 0 if is_in_registers else 1
-        return self._forward.itemsize * (schedule.stages * rows * max(there, back) + copies * keys * values)
+        copies = 2 if not is_coarse else 0 if is_in_registers else 1
+        return self._forward.itemsize * (schedule.stages * rows * max(there, back) + copies * self._keys * values)
 
     def write(self, draft: KernelDraft, schedule: Schedule) -> None:
         form, wiring, parts = self.form, self._wiring, self._forward.parts

@@ -16,7 +16,7 @@ from itertools import product
 
 from torch_kband.formula.build import ONE
 from torch_kband.formula.nodes import Expr
-from torch_kband.lower.backward.matrix.retreat import transposed_product
+from torch_kband.lower.backward.matrix.moves import transposed_product
 from torch_kband.lower.matrix.chunk import Chunk
 from torch_kband.lower.matrix.decay import SharedDecay
 from torch_kband.lower.matrix.form import Read
