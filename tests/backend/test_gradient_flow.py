@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.backend.training import assert_trains_like, attention_inputs, loop_inputs, smooth
+from tests.loop_checks import slow_except
 from torch_kband import op
 
 REPLACED = "replaced"
@@ -157,6 +158,27 @@ def test_a_leaf_made_inside_gets_its_gradient(in_eager):
     variants = in_eager.compile(function), function
     results = [variant(*attention_inputs()) for variant in variants]
     torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), leaf) for out, leaf in results))
+
+
+POSITIONS = {
+    "offsets": lambda offsets, ids: offsets + 40,
+    "clipped": lambda offsets, ids: offsets.clamp(-20, 20) + 20,
+    "data": lambda offsets, ids: (ids[:, None] * 7 + ids) % 80,
+}
+
+
+@pytest.mark.parametrize("name", slow_except(POSITIONS, "clipped"))
+def test_a_learned_table_of_biases_leaves_both_passes_their_kernels(name, ungated):
+    def function(q, k, v, table):
+        steps = torch.arange(q.shape[1])
+        bias = torch.nn.functional.embedding(POSITIONS[name](steps[:, None] - steps, ids), table).permute(2, 0, 1)
+        return (q @ k.mT + bias / 2).softmax(-1) @ v
+
+    ids, table = torch.randint(80, (40,)), torch.randn(80, 2, requires_grad=True)
+    assert_trains_like(ungated.compile(function), function, [*attention_inputs((2, 40, 8)), table])
+    [region] = ungated.regions
+    assert region.status == region.backward.status == REPLACED, region
+    assert any(x.shape == table.shape for x in ungated.requests[0].region.inputs) == (name == "offsets")
 
 
 def loop_with(change):

@@ -111,10 +111,8 @@ def test_a_long_loop_without_a_backward_kernel_is_not_written_out(rest, monkeypa
     assert all(len(module.graph.nodes) < 40 for module in rest.passes)
 
 
-@pytest.mark.parametrize(
-    ("forward", "backward", "outcome"), [(1, 2, REPLACED), (2, 3, "5 ms against 5 ms"), (9, 1, "only its backward")]
-)
-def test_both_passes_together_must_win(forward, backward, outcome, in_eager, monkeypatch):
+def timed(monkeypatch, forward, backward):
+    """Inductor takes 3 ms for the forward pass, and 5 ms for both."""
     usual = pipeline.resolve
 
     def resolve(request, report, note):
@@ -125,8 +123,22 @@ def test_both_passes_together_must_win(forward, backward, outcome, in_eager, mon
         return usual(request, report, note)
 
     monkeypatch.setattr(pipeline, "resolve", resolve)
+
+
+@pytest.mark.parametrize(
+    ("forward", "backward", "outcome"), [(1, 2, REPLACED), (2, 3, "5 ms against 5 ms"), (9, 1, "only its backward")]
+)
+def test_both_passes_together_must_win(forward, backward, outcome, in_eager, monkeypatch):
+    timed(monkeypatch, forward, backward)
     assert_trains_like(in_eager.compile(attend), attend, attention_inputs())
     in_eager.assert_outcomes(outcome)
+    assert f"{min(forward, 3):.3f} + {backward:.3f} ms" in repr(Report(in_eager.regions))
+
+
+def test_a_long_marked_loop_does_not_lose_to_a_baseline_that_would_not_run(in_eager, monkeypatch):
+    timed(monkeypatch, forward=2, backward=4)
+    assert_trains_like(in_eager.compile(op(smooth)), smooth, loop_inputs(40))
+    in_eager.assert_outcomes(REPLACED)
 
 
 def test_the_forward_kernel_is_that_of_inference(mixer, in_eager):
@@ -164,6 +176,17 @@ def test_autocast(has_kernel, rest, monkeypatch):
     assert_trains_like(mixed(rest.compile(attend)), mixed(attend), attention_inputs(), dtype=torch.bfloat16)
     rest.assert_outcomes(REPLACED)
     assert rest.requests[0].region.precision == torch.bfloat16
+
+
+@pytest.mark.parametrize("rest", [pytest.param("aot", marks=slow)], indirect=True)
+def test_float32_inside_autocast_keeps_its_gradients_without_a_backward_kernel(rest, monkeypatch):
+    def function(q, k, v):
+        with torch.autocast("cpu", enabled=False):
+            return attend(q, k, v)
+
+    without("backward", monkeypatch)
+    variant = torch.autocast("cpu", torch.bfloat16)(rest.compile(function))
+    assert_trains_like(variant, function, attention_inputs())
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -45,6 +45,10 @@ class Meaning:
         return self.trace is not None and all(step.name in REMAPS for step in self.trace.region.steps)
 
     @cached_property
+    def gathers(self) -> bool:
+        return any(position.reads_data for _, load in self.loads for position in load.indices)
+
+    @cached_property
     def reduces(self) -> bool:
         return self.element is not None and any(isinstance(node, Reduce) for node in self.element.walk())
 

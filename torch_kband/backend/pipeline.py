@@ -18,6 +18,7 @@ from torch_kband.backend.resolve import resolve
 from torch_kband.backend.running import with_running
 from torch_kband.backend.shares import Shares
 from torch_kband.backend.splice import splice
+from torch_kband.backend.tables import leave_out_lookups
 from torch_kband.backend.unlifted import with_unlifted
 
 # A score matrix with fewer entries stays in the GPU's cache, and Inductor's kernels take microseconds on it.
@@ -35,6 +36,8 @@ def replace_regions(job: Job) -> list[RegionReport]:
         operations = read_graph(job.module.graph)
         candidates = with_unlifted(operations, find_candidates(operations))
         candidates = with_running(operations, candidates, MIN_ELEMENTS, job.settings.interpret)
+        for candidate in candidates:
+            leave_out_lookups(candidate, operations)
         shares = Shares(operations, candidates)
         for candidate in candidates:
             if not loops.explains(candidate):

@@ -85,8 +85,7 @@ def runs(meaning: Meaning) -> bool:
 
 def _is_pointwise(meaning: Meaning) -> bool:
     """Or a move of elements that does not depend on data."""
-    gathers = any(position.reads_data for _, load in meaning.loads for position in load.indices)
-    return meaning.element is not None and not meaning.element.depth and not gathers
+    return meaning.element is not None and not meaning.element.depth and not meaning.gathers
 
 
 class _Finder:
