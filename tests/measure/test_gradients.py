@@ -1,26 +1,30 @@
 """The gate on backward kernels. Except in the last tests, a PyTorch function stands for the kernel."""
 
 from dataclasses import replace
+from itertools import chain
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks import workloads
 from benchmarks.workloads import attention, recurrence
 from tests.gradient_checks import cotangents_for, gradient_of
+from torch_kband.backend.searching import other_lengths
 from torch_kband.kernel.template import parse_template
 from torch_kband.lower.derive import derive
-from torch_kband.measure import blocks, gradient_plans
+from torch_kband.measure import blocks, gradient_plans, gradient_reference
 from torch_kband.measure.catalogue import Draw
 from torch_kband.measure.client import Gate
 from torch_kband.measure.defined import run_defined
 from torch_kband.measure.examiner import cases_for
 from torch_kband.measure.footprint import autograd_bytes
 from torch_kband.measure.gradient_plans import ByPieces, BySlices, Whole, plan_for
+from torch_kband.measure.loop_draws import LoopDrawer
 from torch_kband.measure.pieces import pieces_of
 from torch_kband.measure.protocol import GateError, Task, uses_atomics
 from torch_kband.measure.slices import Cut, sliced
-from torch_kband.measure.tolerance import Fault
+from torch_kband.measure.tolerance import Expected, Fault, IllConditioned, Unusable, limits_for
 from torch_kband.measure.unrolled import overhead_milliseconds
 from torch_kband.region.resize import resized
 from torch_kband.region.run import run
@@ -40,11 +44,18 @@ def exactly(region, inputs):
 def faults(region, real, kernel, hard=False, **task):
     """By the name of the case. The kernel's results are rounded as the region's are."""
     cases, found = cases_for(Task(region, CPU, real, **task)), {}
-    for case in (*cases.every(), *(cases.hard() if hard else ())):
+
+    def check(case):
         try:
             case.check([x.to(spec.dtype) for x, spec in zip(kernel(case.region, case.inputs), region.output_specs)])
         except Fault as fault:
             found[case.name] = str(fault)
+        except Unusable:
+            if calmer := case.instead():
+                check(calmer)
+
+    for case in chain(cases.every(), cases.hard() if hard else ()):
+        check(case)
     return found
 
 
@@ -199,6 +210,54 @@ def test_a_wrong_last_token_fails_at_a_ragged_length():
     assert all(any(f"[2, {length}, 8]" in name for name in found) for length in (1, 2, 19))
 
 
+def test_eager_runs_only_for_the_first_cases_and_for_a_kernel_that_needs_its_excuse(monkeypatch):
+    precisions = []
+    monkeypatch.setattr(
+        gradient_reference,
+        "run_defined",
+        lambda *args, widen, **kwargs: precisions.append(widen) or run_defined(*args, widen, **kwargs),
+    )
+    assert faults(*gated_case(8), exactly, hard=True) == {}
+    assert precisions.count(None) == 2 and precisions.count(torch.float64) > 12
+
+
+def test_a_draw_that_turns_out_ill_conditioned_gives_way_to_a_calmer_one(monkeypatch):
+    def refuse(self, *args):
+        if (inputs[3] == -torch.inf).any():
+            raise IllConditioned("too hard")
+        calibrate(self, *args)
+
+    def kernel(wrong_at):
+        def gradients(region, tensors):
+            inputs[:] = tensors
+            return [x * (2 if (tensors[3] <= wrong_at).any() else 1) for x in exactly(region, tensors)]
+
+        return gradients
+
+    (region, real), calibrate, draw = gated_case(24), Expected.calibrate_loop, LoopDrawer.draw
+    inputs = list(real)
+    monkeypatch.setattr(Expected, "calibrate_loop", refuse)
+    monkeypatch.setattr(LoopDrawer, "draw", lambda *args: inputs.__setitem__(slice(None), draw(*args)) or list(inputs))
+    assert faults(region, real, kernel(-torch.inf)) == {}
+    assert list(faults(region, real, kernel(-1e30))) == ["resets (milder, less feedback)"]
+
+
+def test_a_fading_gradient_is_scaled_by_its_neighbours():
+    weights, noise, last = normal((16, 1024, 1), (16, 1024, 1), (16, 1, 32))
+    weights[0, -1], noise[0, -1], last[0, 0, 0] = 0.3, 4, 4  # as happens somewhere among millions of elements
+    usual = torch.linspace(-24, 0, 1024).exp()[:, None]
+    truth, found = (usual * x * last for x in (weights, weights + 0.007 * noise))
+    expected = Expected(truth, torch.bfloat16, limits_for(gated_case(2)[0], torch.bfloat16), strict=False)
+    expected.bound = expected.limits.floor
+    with pytest.raises(Fault):
+        expected.check(found)
+    expected.scale_by_neighbours()
+    assert expected.check(found) == pytest.approx(0.007, rel=0.1)
+    found[0, -1, 0] += 0.1 * last[0, 0, 0]
+    with pytest.raises(Fault):
+        expected.check(found)
+
+
 def rectified(q, k, v):
     return (F.normalize(q, dim=-1) @ k.mT).relu().tril() @ v
 
@@ -324,6 +383,28 @@ def test_recomputed_blocks_give_the_gradients_of_single_steps(length, device, mo
     assert [capture is not None for capture in captures] == ([True] * 6 if device == "cuda" else [])
 
 
+def test_kept_blocks_serve_other_values_lengths_and_precisions(device, monkeypatch):
+    made, make = [], blocks._Block
+    monkeypatch.setattr(blocks, "_Block", lambda *args: made.append(1) or make(*args))
+    with blocks.reusing_blocks():
+        runs = []
+        for length, widen in ((128, torch.float64), (133, torch.float64), (128, None)):
+            inputs = [x * length / 100 for x in normal((2, length, 4), (4,), device=device)]
+            gradient = gradient_of(recurrence.independent_rnn, inputs)
+            for region, tensors in (
+                (gradient.forward, inputs),
+                (gradient.region, inputs + cotangents_for(gradient, device)),
+            ):
+                runs.append((run_defined(region, tensors, widen), run(region, tensors, widen)))
+    torch.testing.assert_close(*zip(*runs))
+    assert len(made) == 4
+
+
+def test_a_kernel_whose_inner_guesses_follow_the_length_is_checked_at_others():
+    space = derive(resized(gated_case(19)[0], {19: 4096}, CPU))
+    assert [other.inputs[0].shape[1] for other in other_lengths(space, CPU)] == [1091, 65]
+
+
 def test_gradients_by_stretches_of_time_add_up():
     inputs = normal((2, 35, 3), (2, 35, 3), (3, 2), (2, 35, 2), (2, 35, 2))
     scan = gradient_of(recurrence.selective_scan, inputs), inputs
@@ -381,3 +462,13 @@ def test_a_derived_backward_kernel_wins_its_race(name):
         verdict = gate.verdict(space.build(space.starts()[0]))
     assert verdict.fault is None and verdict.wins
     assert verdict.baseline == ("inductor" if name == "forgetting" else "lower bound")
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*workloads.ATTENTION, *workloads.RECURRENCE])
+def test_the_first_backward_kernel_passes_every_draw_at_full_size(name):
+    inputs = workloads.make_inputs(function := workloads.ALL[name])
+    space, device = derive(gradient_of(function, inputs).region), inputs[0].device
+    with Gate(Task(space.region, device, inputs, other_lengths(space, device))) as gate:
+        assert gate.check(space.build(space.starts()[0])).fault is None

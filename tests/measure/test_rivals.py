@@ -5,6 +5,7 @@ import torch
 
 from tests.gradient_checks import gradient_of
 from tests.measure.test_gradients import gated_case
+from torch_kband.kernel.plan import Kernel
 from torch_kband.measure.protocol import LOWER_BOUND, Baseline, GateError, Task
 from torch_kband.measure.rivals import Inductor, UnrolledInductor
 
@@ -29,8 +30,9 @@ class Worker:
     kill = close
 
 
-def examiner(milliseconds):
-    return Worker(race=[milliseconds], time_eager=[90.0, "eager"], unrolled_bound=[3.0, LOWER_BOUND])
+def examiner(milliseconds, on_gpu=None):
+    times = {"race": [milliseconds], "trial": [on_gpu or milliseconds]}
+    return Worker(**times, time_eager=[90.0, "eager"], unrolled_bound=[3.0, LOWER_BOUND])
 
 
 def inductor(ready=True):
@@ -38,7 +40,7 @@ def inductor(ready=True):
 
 
 def raced(rival):
-    verdict = rival.race(None)
+    verdict = rival.race(Kernel("", ()))
     return verdict.baseline, verdict.baseline_milliseconds
 
 
@@ -70,3 +72,9 @@ def test_a_long_loop_gets_a_closer_baseline_only_if_its_passes_miss_the_bound(
     region = gated_case(20)[0]
     task = Task(region if backward else region.forward, CPU)
     assert raced(UnrolledInductor(task, examiner(milliseconds), lambda region: inductor(), seconds)) == baseline
+
+
+def test_a_disturbed_race_against_the_bound_goes_by_gpu_time():
+    rival = UnrolledInductor(Task(gated_case(20)[0], CPU), examiner(6.0, on_gpu=1.0), None, 1)
+    verdict = rival.race(Kernel("", ()))
+    assert (verdict.wins, verdict.milliseconds, verdict.baseline) == (True, 1, LOWER_BOUND)

@@ -1,9 +1,9 @@
 """Running a loop a block of steps at a time. On a GPU one block is captured as a CUDA graph, and replayed."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -13,7 +13,8 @@ from torch_kband.measure.footprint import BLOCK_STEPS, is_view
 from torch_kband.region.graph import PRODUCTS, Loop, Step
 from torch_kband.region.run import Function, in_turn, pulled_back
 
-Block = Callable[[], list[torch.Tensor]]
+Tensors = list[torch.Tensor]
+Call = Callable[[], Tensors]
 
 SHORT = 4 * BLOCK_STEPS  # capturing a block costs about as much as running three
 # A capture that fails can leave the allocator unusable, so only steps that are known to be plain launches are tried.
@@ -27,94 +28,128 @@ _NOT_POINTWISE = (
 _LAUNCHES = PRODUCTS | frozenset(_NOT_POINTWISE.split())
 
 
-def in_blocks(loop: Loop, body: Function, tensors: Sequence[torch.Tensor], may_capture: bool) -> list[torch.Tensor]:
-    """As `in_turn`. `may_capture` says that `body` does nothing but call the steps' operators."""
-    if loop.length < SHORT:
-        return in_turn(loop, body, tensors)
+@dataclass(frozen=True)
+class Stepping:
+    loop: Loop
+    body: Function
+    may_capture: bool  # `body` does nothing but call the steps' operators
+    manner: Hashable = None  # equal where `body` runs equal steps alike. None if that cannot be told
+
+
+class _Block:
+    """A function of tensors that stay in place, since a graph holds their addresses."""
+
+    def __init__(self, stepping: Stepping, function: Callable[[Tensors], Tensors], arguments: Tensors) -> None:
+        self.arguments = [*map(_copy, arguments)]
+        plain, on_gpu = partial(function, self.arguments), bool(arguments) and all(x.is_cuda for x in arguments)
+        may_capture = on_gpu and stepping.may_capture and all(map(_only_launches, stepping.loop.body.steps))
+        self._call = (_captured(plain) if may_capture else None) or plain
+
+    def __call__(self, leading: Tensors) -> Tensors:
+        """The other arguments stay as they are. The next call may overwrite the results."""
+        _assign(self.arguments, leading)
+        return self._call()
+
+
+_kept: list[dict[Hashable, _Block]] = []
+
+
+@contextmanager
+def reusing_blocks() -> Iterator[None]:
+    """Meanwhile a block is captured once for all draws and lengths, and keeps its memory."""
+    _kept.append({})
+    try:
+        yield
+    finally:
+        _kept.pop()
+
+
+def in_blocks(stepping: Stepping, tensors: Sequence[torch.Tensor]) -> Tensors:
+    """As `in_turn`."""
+    if stepping.loop.length < SHORT:
+        return in_turn(stepping.loop, stepping.body, tensors)
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-        return list(_Recomputed.apply(loop, body, may_capture, *tensors))
-    return _forward(loop, body, tensors, may_capture, lambda carries: None)
+        return list(_Recomputed.apply(stepping, *tensors))
+    return _forward(stepping, tensors, lambda carries: None)
 
 
 class _Recomputed(torch.autograd.Function):
     """Only the carries at the start of each block are saved."""
 
     @staticmethod
-    def forward(ctx: Any, loop: Loop, body: Function, may_capture: bool, *tensors: torch.Tensor) -> Any:
+    def forward(ctx: Any, stepping: Stepping, *tensors: torch.Tensor) -> Any:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors)
-        ctx.loop, ctx.starts = (loop, body, may_capture), []
-        return tuple(_forward(loop, body, tensors, may_capture, lambda xs: ctx.starts.append([*map(_copy, xs)])))
+        ctx.stepping, ctx.starts = stepping, []
+        return tuple(_forward(stepping, tensors, lambda carries: ctx.starts.append([*map(_copy, carries)])))
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> Any:
-        (loop, body, may_capture), tensors, needed = ctx.loop, ctx.saved_tensors, ctx.needs_input_grad[3:]
+        stepping, tensors, needed = ctx.stepping, [x.detach() for x in ctx.saved_tensors], ctx.needs_input_grad[1:]
+        loop = stepping.loop
         count, fixed = len(loop.carries), len(loop.carries) + len(loop.sequences)
-        tensors = [x.detach() for x in tensors]
         carried = [n for n in range(count) if tensors[n].is_floating_point()]
-        wanted = carried + [n for n in range(count, len(tensors)) if needed[n]]
+        wanted = (*carried, *(n for n in range(count, len(tensors)) if needed[n]))
         totals = {n: torch.zeros_like(tensors[n]) for n in wanted}
         totals |= {n: x.clone() for n in carried if (x := cotangents[n]) is not None}
         rows = {n: x for n, x in enumerate(cotangents) if n >= count and x is not None}
+        given, shared = (*rows, *carried), tensors[fixed:]
 
-        def arguments(start: int) -> list[torch.Tensor]:
-            timed = (x[start : start + BLOCK_STEPS] for x in (*tensors[count:fixed], *rows.values()))
-            return [*ctx.starts[start // BLOCK_STEPS], *timed, *(totals[n] for n in carried)]
+        def changing(start: int) -> Tensors:
+            sequences, seeds = (
+                [x[start : start + BLOCK_STEPS] for x in xs] for xs in (tensors[count:fixed], rows.values())
+            )
+            return [*seeds, *(totals[n] for n in carried), *ctx.starts[start // BLOCK_STEPS], *sequences]
 
-        def pull(steps: int, given: list[torch.Tensor]) -> list[torch.Tensor]:
-            function, seeds = partial(in_turn, replace(loop, length=steps), body), zip((*rows, *carried), given[fixed:])
-            return [*map(_copy, pulled_back(function, [*given[:fixed], *tensors[fixed:]], wanted, dict(seeds)))]
-
-        windows = [*map(_copy, arguments(0))]
-        block = _replayed(loop, partial(pull, BLOCK_STEPS, windows), tensors, may_capture)
+        pull = partial(_pull, stepping, wanted, given)
+        block = _block(stepping, (wanted, given), partial(pull, BLOCK_STEPS), [*changing(0), *shared])
         for start in reversed(range(0, loop.length, BLOCK_STEPS)):
-            if (steps := min(BLOCK_STEPS, loop.length - start)) == BLOCK_STEPS:
-                _assign(windows, arguments(start))
-            for n, found in zip(wanted, block() if steps == BLOCK_STEPS else pull(steps, arguments(start))):
+            steps, arguments = min(BLOCK_STEPS, loop.length - start), changing(start)
+            for n, found in zip(wanted, block(arguments) if steps == BLOCK_STEPS else pull(steps, arguments + shared)):
                 if n >= fixed:
                     totals[n] += found
                 else:
                     (totals[n] if n < count else totals[n][start : start + steps]).copy_(found)
-        return None, None, None, *(totals[n] if needed[n] else None for n in range(len(tensors)))
+        return None, *(totals[n] if needed[n] else None for n in range(len(tensors)))
 
 
-def _forward(
-    loop: Loop,
-    body: Function,
-    tensors: Sequence[torch.Tensor],
-    may_capture: bool,
-    at_each_start: Callable[[list[torch.Tensor]], None],
-) -> list[torch.Tensor]:
+def _forward(stepping: Stepping, tensors: Sequence[torch.Tensor], at_each_start: Callable[[Tensors], None]) -> Tensors:
+    loop = stepping.loop
     count, fixed = len(loop.carries), len(loop.carries) + len(loop.sequences)
-    sequences, shared = tensors[count:fixed], tensors[fixed:]
-    carries = [_copy(x) for x in tensors[:count]]
-    windows = [_copy(x[:BLOCK_STEPS]) for x in sequences]
-
-    def block() -> list[torch.Tensor]:
-        results = in_turn(replace(loop, length=BLOCK_STEPS), body, [*carries, *windows, *shared])
-        return [*map(_copy, results[:count]), *results[count:]]  # a carry may be a view of another, or of a window
-
-    replay = _replayed(loop, block, tensors, may_capture)
-    rows: list[torch.Tensor] = []
+    carries, sequences, shared = list(tensors[:count]), tensors[count:fixed], list(tensors[fixed:])
+    first = [*carries, *(x[:BLOCK_STEPS] for x in sequences), *shared]
+    block, rows = _block(stepping, "forward", partial(_advance, stepping, BLOCK_STEPS), first), Tensors()
     for start in range(0, loop.length, BLOCK_STEPS):
-        steps = min(BLOCK_STEPS, loop.length - start)
         at_each_start(carries)
-        parts = [x[start : start + steps] for x in sequences]
-        if steps == BLOCK_STEPS:
-            _assign(windows, parts)
-            results = replay()
-            _assign(carries, results[:count])
-        else:
-            results = in_turn(replace(loop, length=steps), body, [*carries, *parts, *shared])
-            carries = results[:count]
+        steps = min(BLOCK_STEPS, loop.length - start)
+        arguments = [*carries, *(x[start : start + steps] for x in sequences)]
+        results = block(arguments) if steps == BLOCK_STEPS else _advance(stepping, steps, arguments + shared)
+        carries = results[:count]
         rows = rows or [x.new_empty(loop.length, *x.shape[1:]) for x in results[count:]]
         _assign([x[start : start + steps] for x in rows], results[count:])
-    return [*carries, *rows]
+    return [*map(_copy, carries), *rows]
 
 
-def _replayed(loop: Loop, block: Block, tensors: Sequence[torch.Tensor], may_capture: bool) -> Block:
-    on_gpu = bool(tensors) and all(x.is_cuda for x in tensors)
-    return (_captured(block) if on_gpu and may_capture and all(map(_only_launches, loop.body.steps)) else None) or block
+def _advance(stepping: Stepping, steps: int, operands: Tensors) -> Tensors:
+    count, results = len(stepping.loop.carries), in_turn(replace(stepping.loop, length=steps), stepping.body, operands)
+    return [*map(_copy, results[:count]), *results[count:]]  # a carry may be a view of another, or of a sequence
+
+
+def _pull(stepping: Stepping, wanted: Sequence[int], given: Sequence[int], steps: int, tensors: Tensors) -> Tensors:
+    """From the cotangents of the `given` results, and then the loop's operands."""
+    function = partial(in_turn, replace(stepping.loop, length=steps), stepping.body)
+    return [*map(_copy, pulled_back(function, tensors[len(given) :], wanted, dict(zip(given, tensors))))]
+
+
+def _block(stepping: Stepping, job: Hashable, function: Callable[[Tensors], Tensors], arguments: Tensors) -> _Block:
+    loop, kept = stepping.loop, _kept[-1] if _kept and stepping.manner is not None else {}
+    layout = len(loop.carries), len(loop.sequences), *((x.dtype, x.device) for x in arguments)
+    key = loop.body.key, layout, job, stepping.manner, torch.get_float32_matmul_precision()
+    if key in kept:
+        _assign(kept[key].arguments, arguments)
+    else:
+        kept[key] = _Block(stepping, function, arguments)
+    return kept[key]
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -130,10 +165,11 @@ def _only_launches(step: Step) -> bool:
     return is_view(step) or step.name in _LAUNCHES or torch.Tag.pointwise in step.operator.tags
 
 
-def _captured(block: Block) -> Block | None:
+def _captured(block: Call) -> Call | None:
     """None unless a replay gives what a plain call does. Each replay overwrites the results of the one before."""
     graph, stream = torch.cuda.CUDAGraph(), _side_stream(torch.cuda.current_device())
     torch.cuda.synchronize()
+    torch.cuda.empty_cache()  # nothing else frees the memory of past graphs, and a capture cannot
     try:
         with torch.cuda.stream(stream):
             with _never_waiting():
@@ -151,7 +187,7 @@ def _captured(block: Block) -> Block | None:
     finally:
         torch.cuda.synchronize()
 
-    def replay() -> list[torch.Tensor]:
+    def replay() -> Tensors:
         graph.replay()
         return results
 

@@ -38,6 +38,8 @@ class Case:
     inputs: list[torch.Tensor]
     reference: Mapping[int, Judged]
     others: tuple[Callable[[], Mapping[int, Judged]], ...] = ()  # as right, with ties in another order
+    # Where a check may find the draw `Unusable`: a calmer version of it, if there is one.
+    instead: Callable[[], "Case | None"] | None = None
 
     @property
     def informative(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torch_kband.measure.blocks import in_blocks
+from torch_kband.measure.blocks import Stepping, in_blocks
 from torch_kband.measure.footprint import PEAK_MARGIN, available_bytes, peak_bytes
 from torch_kband.measure.pieces import pieces_of
 from torch_kband.measure.thresholds import has_threshold, tipped
@@ -86,7 +86,8 @@ def run_defined(
         return step_operator(step)
 
     def run_loop(loop: Loop, body: Function, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return in_blocks(loop, body, tensors, not any(_is_guarded(loop.body, step) for step in loop.body.steps))
+        may_capture = not any(_is_guarded(loop.body, step) for step in loop.body.steps)
+        return in_blocks(Stepping(loop, body, may_capture, None if disturb else (widen, ties, tip)), tensors)
 
     is_large = region.loops and PEAK_MARGIN * peak_bytes(region, widen) > available_bytes(inputs[0].device)
     if is_large and (pieces := pieces_of(region, inputs[0].device)):

@@ -13,6 +13,7 @@ from torch_kband.kernel.plan import Kernel
 from torch_kband.kernel.runner import Runner
 from torch_kband.measure import timing
 from torch_kband.measure.arena import Arena, StrayWrite
+from torch_kband.measure.blocks import reusing_blocks
 from torch_kband.measure.cases import Case, Cases
 from torch_kband.measure.footprint import available_bytes, peak_bytes
 from torch_kband.measure.gradient_cases import GradientCases, LoopGradientCases
@@ -21,7 +22,7 @@ from torch_kband.measure.own_cases import OwnCases
 from torch_kband.measure.protocol import LOWER_BOUND, GateError, Resources, Task
 from torch_kband.measure.reference import tf32
 from torch_kband.measure.session import Session, Tell
-from torch_kband.measure.tolerance import Fault
+from torch_kband.measure.tolerance import Fault, Unusable
 from torch_kband.region.graph import Region
 from torch_kband.region.run import run
 
@@ -43,7 +44,9 @@ class Examiner(Session):
     def __init__(self, folder: str, memory_limit: int | None, tell: Tell) -> None:
         super().__init__(folder, tell)
         self._runners: dict[tuple[Kernel, str], Runner] = {}
-        with self.device_turn():
+        self._passed: dict[Kernel, float] = {}  # the error of each kernel that passed the usual cases
+        self._passed_hard: set[Kernel] = set()
+        with self.device_turn(), reusing_blocks():
             self._cases = cases_for(self.task, memory_limit)
             self._cases.quick()
         if self.on_gpu:
@@ -59,11 +62,15 @@ class Examiner(Session):
             return {"error": errors[0]} | (self._time(kernel, cases[0]) if self.on_gpu else {})
 
     def every_case(self, kernel: Kernel, written: bool) -> Reply:
-        with self.device_turn():
-            errors = [self._check(kernel, case) for case in self._cases.every()]
-            for case in self._cases.hard() if written else ():
-                self._check(kernel, case)
-            return {"error": errors[0]}
+        with self.device_turn(), reusing_blocks():
+            if kernel not in self._passed:
+                errors = [self._check(kernel, case) for case in self._cases.every()]
+                self._passed[kernel] = errors[0]
+            if written and kernel not in self._passed_hard:
+                for case in self._cases.hard():
+                    self._check(kernel, case)
+                self._passed_hard.add(kernel)
+            return {"error": self._passed[kernel]}
 
     def check_again(self, kernel: Kernel) -> Reply:
         with self.device_turn():
@@ -124,7 +131,11 @@ class Examiner(Session):
             if self.on_gpu and case.region.gradient:
                 arena.check_repeatable()
             self._blame(False)  # the comparison may run further references, which take long
-            return case.check(arena.outputs)
+            with suppress(Unusable):
+                return case.check(arena.outputs)
+        assert case.instead
+        calmer = case.instead()
+        return self._check(kernel, calmer) if calmer else 0.0
 
     def _time(self, kernel: Kernel, case: Case) -> Reply:
         with self._running(f"a later call on {case.name}"):

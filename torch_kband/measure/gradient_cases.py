@@ -11,7 +11,7 @@ from torch_kband.measure.cases import Case, Cases, tie_orders, unusable_if_eager
 from torch_kband.measure.catalogue import Draw
 from torch_kband.measure.cotangents import cotangent_draws, cotangents
 from torch_kband.measure.draws import HARD, Drawer
-from torch_kband.measure.gradient_plans import Whole, plan_for
+from torch_kband.measure.gradient_plans import BySlices, Whole, plan_for
 from torch_kband.measure.gradient_reference import GradientReference
 from torch_kband.measure.loop_cases import LoopCases
 from torch_kband.measure.protocol import GateError, Task
@@ -35,6 +35,7 @@ class GradientCases(Cases):
         self._fresh: dict[Region, dict[int, torch.Tensor]] = {}  # the sizes of the gates' gradients
         self._sizes: dict[int, float] = {}  # the RMS of each gradient, on the first draw
         self._unjudged: dict[int, str] | None = None  # the gradients that no draw has told of yet, and why
+        self._lazy: dict[tuple[Drawer, Draw], bool] = {}
         forward, others = task.region.forward, tuple(region.forward for region in task.other_lengths)
         real = None if task.real_inputs is None else task.real_inputs[: len(forward.inputs)]
         super().__init__(replace(task, region=forward, real_inputs=real, other_lengths=others), memory_limit)
@@ -56,14 +57,23 @@ class GradientCases(Cases):
             raise GateError(f"no draw of inputs can verify the gradient out{number}: {reason}")
 
     def _for_every_draw(self) -> Drawer:
-        fitting = [drawer for drawer in self._others if drawer not in self._too_large]
-        shorter = [drawer for drawer in fitting if _SEVERAL_CHUNKS <= _steps(drawer) <= _LONG]
-        return max(shorter, key=_steps) if shorter and _steps(self._full) > _LONG else self._full
+        full, fitting = self._full, [drawer for drawer in self._others if drawer not in self._too_large]
+        lengths = {drawer: _length(drawer.region, full.region) for drawer in fitting}
+        shorter = [drawer for drawer in fitting if _SEVERAL_CHUNKS <= lengths[drawer] <= _LONG]
+        is_costly = _steps(full) > _LONG or isinstance(self._plans[full.region], BySlices)
+        return max(shorter, key=lengths.__getitem__) if shorter and is_costly else full
 
     def _new(self, drawer: Drawer, draws: list[Draw], seen: list[Case]) -> Iterator[Case]:
         if _steps(drawer) > _LONG and drawer is not self._for_every_draw():
             draws = [draw for draw in draws if draw in (_WHEN_VERY_LONG if _steps(drawer) > _VERY_LONG else _WHEN_LONG)]
+        # Not the first cases at a length, which were built before: those must tell which draws can verify a kernel.
+        self._lazy = {(drawer, draw): not self._unjudged for draw in draws} | self._lazy
         return super()._new(drawer, draws, seen)
+
+    def _calibrated(self, drawer: Drawer, draw: Draw) -> Case | None:
+        self._lazy[drawer, draw] = False
+        self._built.pop((drawer, draw), None)
+        return self._case(drawer, draw, keep=False)
 
     def _checked(self, region: Region) -> Region:
         return self._regions[region]
@@ -83,7 +93,6 @@ class GradientCases(Cases):
         if draw in cotangent_draws(self._checked(forward)):  # so that the last token's cotangent reaches the first
             inputs = drawer.draw(Draw.WEAK if Draw.WEAK in drawer.variations() else Draw.FRESH)
         while True:
-            torch.cuda.empty_cache()  # nothing else frees the memory of past CUDA graphs, and a capture cannot
             with suppress(torch.OutOfMemoryError):
                 return self._planned(drawer, draw, inputs, name)
             # Other processes have taken memory since the plan was made.
@@ -96,14 +105,16 @@ class GradientCases(Cases):
         plan.restrict(seeds)
         inputs, usual = [*inputs, *seeds], partial(self._usual, drawer.region, draw)
         first, *others = (
-            partial(GradientReference, plan, inputs, drawer.roles, usual, draw is Draw.REAL, draw in HARD, ties)
+            partial(GradientReference, plan, inputs, drawer.roles, usual, draw, ties)
             for ties in tie_orders(drawer.region)
         )
+        lazy = self._lazy.setdefault((drawer, draw), False)
         with unusable_if_eager_raises():
-            reference = first()
+            reference = first(lazy)
         self._note(drawer, draw, plan, reference)
         as_right = tuple(partial(lambda make: make().expected, make) for make in others)
-        return Case(name, region, inputs, reference.expected, as_right)
+        instead = partial(self._calibrated, drawer, draw) if lazy else None
+        return Case(name, region, inputs, reference.expected, as_right, instead)
 
     def _note(self, drawer: Drawer, draw: Draw, plan: Whole, reference: GradientReference) -> None:
         truths = {number: reference.truths[number] for number in reference.expected}
@@ -130,6 +141,12 @@ class LoopGradientCases(GradientCases, LoopCases):
 
 def _steps(drawer: Drawer) -> int:
     return max((loop.length for loop in drawer.region.loops), default=0)
+
+
+def _length(region: Region, full: Region) -> int:
+    """The least of its sizes that differ."""
+    shapes = zip((spec.shape for spec in region.inputs), (spec.shape for spec in full.inputs))
+    return min((size for pair in shapes for size, usual in zip(*pair) if size != usual), default=0)
 
 
 def _rms(values: torch.Tensor) -> float:

@@ -5,8 +5,11 @@ from functools import cached_property, partial
 
 import torch
 
+from torch_kband.measure.cases import unusable_if_eager_raises
+from torch_kband.measure.catalogue import Draw
 from torch_kband.measure.defined import Disturbance, Ties, run_defined
 from torch_kband.measure.disturbances import JITTER, Jitter, blunted, has_kinks
+from torch_kband.measure.draws import HARD
 from torch_kband.measure.gradient_plans import Tensors, Whole
 from torch_kband.measure.reference import diverges, nudged, tf32, with_exact_resets
 from torch_kband.measure.roles import Role
@@ -22,45 +25,69 @@ Usual = Callable[[int, torch.Tensor], torch.Tensor | None]
 
 
 class ExpectedGradient:
-    """What excuses an error costs further runs, so it is looked for only when the plain bound does not do."""
+    """Each wider bound costs further runs, so it is looked for only when the one before does not do."""
 
-    def __init__(self, plain: Callable[[], Expected], excused: Callable[[Expected | None], Expected]) -> None:
-        self._excuse: Callable[[Expected | None], Expected] | None = excused
+    def __init__(self, runs: "_Runs", number: int) -> None:
+        self._runs, self._number, self._expected = runs, number, runs.tightest(number)
+        self._is_calibrated = self._is_excused = False
+
+    @property
+    def informative(self) -> bool:
+        return self._expected.informative
+
+    def calibrate(self) -> None:
+        """Raises `Unusable`."""
         try:
-            self._expected = plain()
+            with unusable_if_eager_raises():
+                self._expected = self._runs.expect(self._number)
         except Unusable:
-            self._expected, self._excuse = excused(None), None
-        self.informative = self._expected.informative
+            self._expected, self._is_excused = self._runs.excused(self._number, None), True
+        self._is_calibrated = True
 
     def check(self, output: torch.Tensor) -> float:
         try:
             return self._expected.check(output)
         except Fault:
-            if self._excuse is None:
+            if self._is_excused:
                 raise
-        excuse, self._excuse = self._excuse, None
-        self._expected = excuse(self._expected)
-        return self._expected.check(output)
+        if self._is_calibrated:
+            self._expected, self._is_excused = self._runs.excused(self._number, self._expected), True
+        else:
+            self.calibrate()
+        return self.check(output)
 
 
 class GradientReference:
-    """Raises `Unusable` if the draw can tell nothing. In a loop, that is so if it tells nothing of one gradient."""
+    """Raises `Unusable` if the draw can tell nothing. In a loop, that is so if it tells nothing of one gradient.
+
+    If `lazy`, eager is run only for a gradient that misses the tightest bound, and it is its check that may raise.
+    """
 
     def __init__(
-        self, plan: Whole, inputs: Tensors, roles: Sequence[Role], usual: Usual, real: bool, hard: bool, ties: Ties
+        self,
+        plan: Whole,
+        inputs: Tensors,
+        roles: Sequence[Role],
+        usual: Usual,
+        draw: Draw,
+        ties: Ties,
+        lazy: bool = False,
     ) -> None:
         # The runs do not refer to this object: a cycle would keep the tensors of a finished case in memory.
-        runs, is_loop = _Runs(plan, inputs, roles, usual, hard, ties), bool(plan.gradient.forward.loops)
+        runs, is_loop = _Runs(plan, inputs, roles, usual, draw, ties), bool(plan.gradient.forward.loops)
         self.truths = runs.truths
-        if is_loop and not real and any(map(diverges, self.truths)):
+        if is_loop and draw is not Draw.REAL and any(map(diverges, self.truths)):
             raise Unusable("the recurrence or its gradient diverges, or is not defined")
         self.expected: dict[int, ExpectedGradient] = {}
         self.dropped: dict[int, str] = {}
         for number in (n for n, truth in enumerate(self.truths) if truth.numel()):
             try:
-                self.expected[number] = ExpectedGradient(partial(runs.expect, number), partial(runs.excused, number))
+                expected = ExpectedGradient(runs, number)
+                if not lazy:
+                    expected.calibrate()
+                self.expected[number] = expected
             except Unusable as reason:
-                if is_loop and not hard:
+                if is_loop and draw not in HARD:
                     raise
                 self.dropped[number] = str(reason)
         runs.others.pop(False, None)  # a case may be kept for long
@@ -70,10 +97,10 @@ class GradientReference:
 
 class _Runs:
     def __init__(
-        self, plan: Whole, inputs: Tensors, roles: Sequence[Role], usual: Usual, hard: bool, ties: Ties
+        self, plan: Whole, inputs: Tensors, roles: Sequence[Role], usual: Usual, draw: Draw, ties: Ties
     ) -> None:
         self._plan, self._inputs, self._roles, self._usual = plan, inputs, roles, usual
-        self._hard, self._ties, self._forward = hard, ties, plan.gradient.forward
+        self._draw, self._hard, self._ties, self._forward = draw, draw in HARD, ties, plan.gradient.forward
         self._specs = plan.gradient.region.output_specs
         self.truths = self._exact()
         self.others: dict[bool, Tensors] = {}  # by whether they are eager's
@@ -99,11 +126,19 @@ class _Runs:
             self.others[eager] = [x.to(spec.dtype) if eager else x for x, spec in zip(found, self._specs)]
         return self.others[eager][number]
 
+    def tightest(self, number: int, terms: torch.Tensor | None = None, leeway: torch.Tensor | None = None) -> Expected:
+        """With the least bound that eager's error could lead to."""
+        limits = limits_for(self._forward, dtype := self._specs[number].dtype)
+        # A NaN from autograd is mostly 0 times infinity in a masked place, which a kernel may well leave out.
+        expected = Expected(self.truths[number], dtype, limits, False, terms, leeway)
+        expected.bound = limits.cap if self._hard else limits.floor
+        if self._draw is Draw.LAST:
+            expected.scale_by_neighbours()
+        return expected
+
     def expect(self, number: int, terms: torch.Tensor | None = None, leeway: torch.Tensor | None = None) -> Expected:
         eager, single = self._other(number, eager=True), partial(self._other, number, eager=False)
-        dtype = self._specs[number].dtype
-        # A NaN from autograd is mostly 0 times infinity in a masked place, which a kernel may well leave out.
-        expected = Expected(self.truths[number], dtype, limits_for(self._forward, dtype), False, terms, leeway)
+        expected = self.tightest(number, terms, leeway)
         if self._hard:
             expected.calibrate_hard(eager, single(), 0.0)
         elif self._forward.loops:
@@ -121,7 +156,8 @@ class _Runs:
         if plain and leeway is None and not terms.any():
             return plain
         try:
-            return self.expect(number, terms, leeway)
+            with unusable_if_eager_raises():
+                return self.expect(number, terms, leeway)
         except Unusable:
             if plain is None:
                 raise

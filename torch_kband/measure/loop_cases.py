@@ -21,15 +21,16 @@ class LoopCases(Cases):
             # Sizes are compiled in, so a kernel that is right at other lengths is not the one that would run.
             raise GateError("the truth does not fit in memory, whole or one stretch of time after another")
         self._tempers: dict[Drawer, int] = {}  # the first at which fresh inputs can verify a kernel
-        self._judged_on: set[Draw] = set()
+        self._judged_on: set[tuple[Drawer, Draw]] = set()
         self._ill_conditioned: set[Draw] = set()
 
     def every(self) -> Iterator[Case]:
         yield from super().every()
         decays = any(role.kind in (Kind.LOG_GATE, Kind.GATE_LOGIT) for role in self._full.roles)
+        unjudged = self._ill_conditioned.difference(draw for _, draw in self._judged_on)
         for draw in _NEEDED:
             # A plain factor may be a step size, for which a value near 1 is no decay.
-            if draw in self._ill_conditioned - self._judged_on and (decays or draw is not Draw.WEAK):
+            if draw in unjudged and (decays or draw is not Draw.WEAK):
                 raise GateError(f"on {draw.value} the recurrence is too ill-conditioned to verify a kernel")
 
     def _first_informative(self, drawer: Drawer, keep: bool) -> Case | None:
@@ -50,6 +51,7 @@ class LoopCases(Cases):
             attempts = [(min(first + edge, calmest), edge) for edge in range(len(EDGES))]
         counts = drawer is self._full or draw is Draw.WEAK  # which path is taken shows only in the code that will run
         reasons: list[str] = []
+        self._judged_on.discard((drawer, draw))
         for temper, edge in attempts:
             drawer.temper, drawer.edge = TEMPERS[temper], EDGES[edge]
             changes = ", ".join(filter(None, (drawer.edge.name, drawer.temper.name))) * (draw is not Draw.REAL)
@@ -62,7 +64,7 @@ class LoopCases(Cases):
                 continue
             if case.informative or not is_ordinary:
                 self._tempers.setdefault(drawer, temper)
-                self._judged_on.update([draw] * counts)
+                self._judged_on.update([(drawer, draw)] * counts)
                 return case
             reasons.append("the truth is all zeros")
         raise Unusable(reasons[0])

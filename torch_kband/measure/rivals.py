@@ -20,6 +20,7 @@ from torch_kband.region.resize import resized
 
 RACE_ROUNDS = 5
 _OWN_CONFIGS_SECONDS = 600.0
+_HOST_MILLISECONDS = 0.02  # that a launch or an allocation takes at most, on an idle host
 
 Trials = Callable[[Sequence[Kernel], float], list[Trial | None]]
 Compiler = Callable[[Region], Remote]  # a worker, not yet started, for Inductor's code
@@ -137,9 +138,15 @@ class UnrolledInductor(Inductor):
         if verdict.baseline != LOWER_BOUND:
             return verdict
         assert verdict.milliseconds is not None and verdict.baseline_milliseconds is not None
-        passes = 2 if self._task.region.gradient else 1  # the time of the forward kernel will be added
-        if passes * verdict.milliseconds < verdict.baseline_milliseconds:
+        bound = verdict.baseline_milliseconds / (2 if self._task.region.gradient else 1)  # for the forward kernel
+        if verdict.milliseconds < bound:
             return verdict
+        # Other work on the card or the host slows whole calls, but not the bound. A compile would take a minute.
+        if "fault" in (trial := self._examiner.ask("trial", kernel)):
+            return Verdict(trial["fault"])
+        calls = len(kernel.launches) + len(kernel.buffers) + len(self._task.region.outputs)
+        if (undisturbed := max(trial["milliseconds"], calls * _HOST_MILLISECONDS)) < bound:
+            return replace(verdict, milliseconds=undisturbed)
         milliseconds, name = self._closer_stand_in
         return replace(verdict, baseline_milliseconds=milliseconds, baseline=name)
 

@@ -12,6 +12,7 @@ EAGER_MULTIPLE = 4
 GROSS = 0.25  # an error this large, at the element's scale, is no rounding: the value is lost
 _ANY_FINITE = 1e300
 _MOST_UNDECIDED = 1 / 16  # of the elements may hang on a value within rounding of a threshold
+_NEIGHBOURS = 16  # on each side
 _FILL = -6e4  # a lowest value under this one fills masked places, and says nothing of the scale
 
 
@@ -108,6 +109,15 @@ class Expected:
         whole = self._norm / math.sqrt(max(int(self._ordinary.sum()), 1))
         self._lines = [squares.mean(axis, keepdim=True).sqrt().clamp(min=whole) for axis in range(truth.dim())]
         self.informative = whole > 1e3 * self._slack
+
+    def scale_by_neighbours(self) -> None:
+        """For a truth that fades along its longest axis, whose RMS along all of that axis is too small a scale."""
+        axis = self.truth.shape.index(max(self.truth.shape))
+        squares = self.truth.where(self._ordinary, 0).square().movedim(axis, -1)
+        means = torch.nn.functional.avg_pool1d(
+            squares.reshape(-1, squares.shape[-1]), 2 * _NEIGHBOURS + 1, 1, _NEIGHBOURS, count_include_pad=False
+        )
+        self._lines.append(means.sqrt_().view(squares.shape).movedim(-1, axis))
 
     def calibrate(self, eager: torch.Tensor, single: torch.Tensor) -> None:
         """Tighten the bound by eager's own error. `single` is the formula run in float32."""
