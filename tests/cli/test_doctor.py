@@ -55,7 +55,9 @@ def test_a_missing_profiler_is_told_from_one_without_counters(monkeypatch):
 def test_the_cache_and_each_bundle_are_checked(with_gpu, tmp_path, monkeypatch):
     Store(tmp_path / "kband cache").merge([record(1)])
     older = replace(H100, driver="570.1")
-    (tmp_path / "a.zip").write_bytes(pack([record(1), record(2, gpu=older), record(2, gpu=A100)]))
+    (tmp_path / "a.zip").write_bytes(
+        pack([record(1, gpu=replace(H100, precision="tf32")), record(2, gpu=older), record(2, gpu=A100)])
+    )
     monkeypatch.setenv("KBAND_BUNDLES", str(tmp_path / "a.zip"))
     found = examine()
     assert "1 kernel and 0 losses" in found["cache"] and "failed" not in str(found)

@@ -96,7 +96,7 @@ class _Resolver:
                 unlifted = unlifted and f"{unlifted}; at {share.of_step:.1%} of the step, it is not worth an LLM's time"
             else:
                 part = max(share.of_largest, LEAST_BUDGET)
-        no_writer = unlifted and not (settings.uses_llm and settings.search)
+        no_writer = bool(unlifted) and not (settings.uses_llm and settings.search)
         # Where nothing new can be written, any kernel will do that has won this race.
         enough = replace(_without_llm(settings), budget_seconds=0.0, thorough=False) if no_writer else settings
         if entry := (no_writer and lookup.stored(enough)) or lookup.from_other_versions(enough, space):

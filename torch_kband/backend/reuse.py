@@ -9,6 +9,7 @@ from torch_kband.backend.searching import other_lengths
 from torch_kband.backend.sized_search import checked_sizes, family_task
 from torch_kband.cache.entry import Entry
 from torch_kband.formula.errors import Unsupported
+from torch_kband.kernel.plan import Kernel
 from torch_kband.kernel.sized import SizedKernel, holding
 from torch_kband.kernel.sizes import evaluate_size
 from torch_kband.lower.schedule import RegionSpace
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 def verified_again(entry: Entry, request: "Request", space: RegionSpace | None, family: Family | None) -> Entry | str:
     """The entry with today's error and times, or why its kernel is of no use. Raises `GateError`."""
     assert entry.kernel is not None
-    written, variants = entry.text is not None, []
+    written, variants = entry.text is not None, list[Kernel]()
     if family is None:
         lengths = other_lengths(space, request.device) if space else ()
         options = tuple(request.inductor_options.items())

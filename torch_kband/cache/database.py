@@ -5,6 +5,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -63,8 +64,8 @@ def check(folder: Path) -> None:
             raise Damaged(" ".join(str(verdict).split()))
 
 
-def update(folder: Path, change: Callable[[Callable[..., list[Row]]], Changes], thorough: bool = False) -> None:
-    """Make all changes or none, one writer at a time. `change` gets a function like `rows`, and may run twice.
+def update(folder: Path, change: Callable[[Callable[[str], list[Row]]], Changes], thorough: bool = False) -> None:
+    """Make all changes or none, one writer at a time. `change` gets `rows` for this folder, and may run twice.
 
     A damaged database is replaced by what can be salvaged from it. `thorough` looks for damage first.
     """
@@ -73,10 +74,10 @@ def update(folder: Path, change: Callable[[Callable[..., list[Row]]], Changes], 
         try:
             if thorough:
                 check(folder)
-            _write(folder, change(lambda prefix="": rows(folder, prefix)))
+            _write(folder, change(partial(rows, folder)))
         except Damaged:
             _rebuild(folder)
-            _write(folder, change(lambda prefix="": rows(folder, prefix)))
+            _write(folder, change(partial(rows, folder)))
 
 
 def cause(error: BaseException) -> BaseException:

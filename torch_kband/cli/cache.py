@@ -135,7 +135,7 @@ def export(
     if not records:
         fail(f"nothing is written to {out}. {_none_in(bundles, card)}")
     try:
-        data = pack(records, note, sign and sign.expanduser())
+        data = pack(records, note, sign.expanduser() if sign else None)
         files.write_output(out.expanduser(), data)
     except (BundleError, OSError) as error:
         fail(f"cannot write {out}: {getattr(error, 'strerror', None) or error}")

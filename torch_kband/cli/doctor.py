@@ -146,8 +146,9 @@ def _bundles(chosen: Settings) -> Iterator[Finding]:
             yield Finding("bundle", "failed", str(error))
             continue
         gpus = _gpus() or ([_interpreter()] if chosen.interpret else [])
-        exact = sum(one.fingerprint in gpus for one in records)
-        like = sum(any(map(one.fingerprint.is_like, gpus)) for one in records)
+        # The precision flags are the model's to set.
+        theirs = [replace(one.fingerprint, precision=gpus[0].precision) for one in records if gpus]
+        exact, like = sum(x in gpus for x in theirs), sum(any(map(x.is_like, gpus)) for x in theirs)
         detail = f"{bundle.name} holds {cache_views.tally(cache_views.counts(records))}. Of {len(records)} records, "
         detail += f"{exact} fit this machine as they are, and {like - exact} after verification"
         yield Finding("bundle", "ok" if like else "warning", detail)

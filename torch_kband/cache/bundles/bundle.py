@@ -31,7 +31,8 @@ def combined(records: Iterable[Record]) -> list[Record]:
 
 
 def pack(records: Iterable[Record], note: str | None = None, private_key: Path | None = None) -> bytes:
-    sign, files, sizes = private_key and signing.signer(private_key), dict[str, bytes](), list[int]()
+    sign = signing.signer(private_key) if private_key else None
+    files, sizes = dict[str, bytes](), list[int]()
 
     def file_for(source: str) -> dict[str, str]:
         data = source.encode()
