@@ -15,20 +15,31 @@ import torch_kband
 from tests.backend.training import Model, assert_trains_like, loop_inputs
 from tests.checks import assert_matches, compiled
 
+ROOT = Path(__file__).parents[2]
+
 
 def running_average(x, gate):
     weights = gate.exp()
     return (weights * x).cumsum(1) / weights.cumsum(1)
 
 
+def train_on_running_averages():
+    assert_trains_like(compiled(running_average), running_average, loop_inputs())
+    [region] = torch_kband.explain(running_average, *loop_inputs()).regions
+    assert region.status == region.backward.status == "replaced" and region.cached and region.backward.cached
+
+
 @pytest.mark.slow
-def test_the_report_has_both_passes_and_the_cache_serves_them(interpreted):
-    inputs = loop_inputs()
-    [first], [again] = (torch_kband.explain(running_average, *inputs).regions for _ in range(2))
-    for region in (first, first.backward):
-        assert region.status == "replaced" and "@triton.jit" in region.source and region.error < 1e-5
-    assert first.key != first.backward.key and not first.backward.cached and again.backward.cached
-    assert_trains_like(compiled(running_average), running_average, inputs)
+def test_the_report_has_both_passes_and_the_cache_serves_another_process(interpreted):
+    report = torch_kband.explain(running_average, *loop_inputs())
+    [region] = report.regions
+    for part in (region, region.backward):
+        assert part.status == "replaced" and "@triton.jit" in part.source and part.error < 1e-5 and not part.cached
+    assert region.key != region.backward.key and 0 < region.backward.seconds < region.seconds
+    assert f"{region.lowering} + {region.backward.lowering}" in repr(report)
+    assert report.to_dict()["regions"][0]["backward"]["key"] == region.backward.key
+    script = f"from tests.backend import {Path(__file__).stem} as tests; tests.train_on_running_averages()"
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=os.environ | {"KBAND_SEARCH": "off"}, check=True)
 
 
 @pytest.mark.slow
@@ -47,9 +58,9 @@ def test_under_inductor(ungated, monkeypatch):
 @pytest.mark.slow
 def test_two_processes_with_ddp_and_fsdp(interpreted, tmp_path):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    environment, root = os.environ | {"GLOO_SOCKET_IFNAME": loopback}, Path(__file__).parents[2]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback}
     command = [sys.executable, "-m", "tests.backend.ranks", str(tmp_path)]
-    ranks = [subprocess.Popen([*command, str(rank)], cwd=root, env=environment) for rank in range(2)]
+    ranks = [subprocess.Popen([*command, str(rank)], cwd=ROOT, env=environment) for rank in range(2)]
     try:
         assert [rank.wait(600) for rank in ranks] == [0, 0]
     finally:
@@ -58,5 +69,5 @@ def test_two_processes_with_ddp_and_fsdp(interpreted, tmp_path):
     for rank in range(2):
         found = json.loads((tmp_path / f"{rank}.json").read_text())
         assert found["whole"]["graphs"] == 1 < found["split"]["graphs"]
-        for way in ("whole", "split", "sharded"):
-            assert found[way]["outcomes"] == [["replaced", "replaced"]] * 2, found
+        for way, regions in ("whole", 1), ("split", 2), ("sharded", 2):
+            assert found[way]["outcomes"] == [["replaced", "replaced"]] * regions, found
