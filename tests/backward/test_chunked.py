@@ -202,6 +202,21 @@ def test_short_lengths(time):
     check(function, make_inputs(function, **SMALL | {"time": time, "heads": 1}), SPLIT)
 
 
+def growing_power(q, k, v, rate):
+    distance = _distance(q, k)
+    return ((q @ k.mT) * torch.where(distance >= 0, rate.exp()[:, None, None] ** distance.clamp(min=0), 0.0)) @ v
+
+
+def growing_exponent(q, k, v, rate):
+    return ((q @ k.mT) * _decay(rate[:, None, None] * _distance(q, k), q)) @ v
+
+
+@pytest.mark.parametrize("function", slow_except([growing_power, growing_exponent], growing_exponent))
+@pytest.mark.parametrize(("time", "rate"), [(3, 20.0), (18, 3.0)])
+def test_growth_that_overflows_only_past_the_end(function, time, rate):
+    check(function, (*torch.randn(3, 1, 2, time, 8), rate * torch.tensor([1.0, 0.9])))
+
+
 @pytest.mark.slow
 def test_a_gate_that_resets():
     function = FORMULAS["segment_sums"][0]

@@ -25,6 +25,7 @@ class Memory:
         needed = term.column_log is not build.ZERO or sweep.op == "max" or (decays and is_rescaled)
         self.level = level if needed else None
         self.before, self.last = Index("before", self.column.extent), Index("last", self.column.extent)
+        self.clamps_ends = any(self.column in load.free for load in (*term.gap.loads(), *term.ratio.loads()))
 
     def _features(self, frame: Frame) -> tuple[Frame, Index, Expr, Expr]:
         """The frame with the dot product's index, that index, and the product's two sides."""
@@ -39,7 +40,7 @@ class Memory:
         tiles, chunk = frame.tiles, frame.places[self.column]
         for index, offset in ((self.before, chunk.offset - 1), (self.last, chunk.offset + self.size - 1)):
             place = Place(chunk.start, offset=offset)
-            if any(self.column in load.free for load in (*self.term.gap.loads(), *self.term.ratio.loads())):
+            if self.clamps_ends:
                 position = tiles("maximum", frame.at(index, place)(index), 0)
                 final = tiles("sub", frame.writer.length(self.column), 1)
                 place = Place(named(tiles("minimum", position, final), index.name))

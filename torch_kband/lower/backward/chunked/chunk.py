@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterable
 
-from torch_kband.formula.nodes import Expr, Index, Load
+from torch_kband.formula import build, integers
+from torch_kband.formula.nodes import Const, Expr, Index, Load
 from torch_kband.lower.backward.chunked.diagonal import flat_on_diagonal
 from torch_kband.lower.backward.tape import Taping
 from torch_kband.lower.chunked import Walk
@@ -14,6 +15,8 @@ from torch_kband.lower.pairwise import Sweep
 from torch_kband.lower.streamed import accumulate
 from torch_kband.tile.adjoint import Edge
 from torch_kband.tile.program import Axis, Value
+
+_REACH = Index("reach", 2**29)  # more than a chunk's size if the state is ever handed on
 
 
 class ChunkFrame(Taping):
@@ -54,6 +57,23 @@ def _ties(memory: Memory) -> str:
 
 
 class _Memory(Memory):
+    """Where one chunk is all there is, the state does not decay. Its cotangent is 0, but a decay that grows could
+    overflow in the padding."""
+
+    def _with_ends(self, frame: Frame) -> Frame:
+        has_early_chunks = frame.places[self.column].offset > 0
+        reach = frame.tiles("add", frame.writer.length(self.row), self.size * has_early_chunks)
+        return super()._with_ends(frame.at(_REACH, Place(reach)))
+
+    def _gap(self, later: Index, earlier: Index) -> Expr:
+        return self._if_carried(super()._gap(later, earlier), build.ZERO)
+
+    def _product(self, later: Index, earlier: Index) -> Expr:
+        return self._if_carried(super()._product(later, earlier), build.ONE)
+
+    def _if_carried(self, decay: Expr, flat: Expr) -> Expr:
+        return decay if self.clamps_ends else build.where(integers.at_least(_REACH, Const(self.size + 1)), decay, flat)
+
     def empty(self, frame: Frame) -> State:
         return super().empty(frame) | ({_ties(self): frame.tiles.value(0.0)} if self.level else {})
 

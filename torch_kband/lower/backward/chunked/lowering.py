@@ -77,8 +77,10 @@ class ChunkedBackward:
 
     def starts(self) -> list[Schedule]:
         more = max(_HEADS // tile_size(prod(index.extent for index in self._shape.batch)), 1)
-        starts = (replace(start, segments=start.segments * more) for start in (_IN_TURN if self._kept else _TOGETHER))
-        return list(dict.fromkeys(map(self._shrunk, starts)))
+        starts = list(_IN_TURN if self._kept else _TOGETHER)
+        if any(sweep.op == "max" for sweep in self._shape.sweeps):  # its ties are further tiles, which would spill
+            starts = [replace(starts[0], rows=32), replace(starts[0], apart=True), *starts[:-2]]
+        return list(dict.fromkeys(self._shrunk(replace(start, segments=start.segments * more)) for start in starts))
 
     def _shrunk(self, schedule: Schedule) -> Schedule:
         """More warps, fewer stages and shorter chunks, until they are likely to fit."""
