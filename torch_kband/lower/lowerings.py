@@ -45,7 +45,7 @@ class LoweringSpace(Drafting):
         for name, recognise in lowerings.items():
             try:
                 self._lowerings[name] = recognise(self._arithmetic())
-                self.build(self._lowerings[name].starts()[0])
+                self._draft(self._lowerings[name].starts()[0])
             except Unsupported as error:
                 self._lowerings.pop(name, None)
                 self.refusals[name] = str(error)

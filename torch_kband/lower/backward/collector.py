@@ -120,7 +120,8 @@ class Collector:
         if skip:
             writer.tiles.exit_if(skip(writer))
         is_long = any(index.extent >= _TERMS for share in shares for index in share.summed)
-        frame = _over_elements(writer, element, _TILE // _TERMS if is_long else _TILE)
+        is_narrow = len(element.free) == 1 and any(share.summed for share in shares)  # one program would do it all
+        frame = _over_elements(writer, element, _TILE // _TERMS if is_long or is_narrow else _TILE)
         total = writer.tiles.value(0.0)
         for share in shares:
             total = writer.tiles("add", total, _sum(frame, share.term, sorted(share.summed, key=lambda x: x.extent)))

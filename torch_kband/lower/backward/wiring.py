@@ -16,4 +16,4 @@ class Wiring:
     def cotangent(self, target: Load) -> Load | None:
         """Of the element that a forward formula stores."""
         tensor = self.cotangents.get(target.tensor.name)
-        return tensor and Load(tensor, target.indices, tensor.spec.dtype)
+        return Load(tensor, target.indices, tensor.spec.dtype) if tensor else None

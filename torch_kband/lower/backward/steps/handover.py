@@ -1,13 +1,13 @@
 """From the cotangents of a step's loads to the collector, in as few stores and sums as their layout allows."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterable, Mapping
 
 from torch_kband.formula.nodes import Index, Load
 from torch_kband.lower.backward.collector import Apart
 from torch_kband.lower.backward.steps.frame import StepFrame
 from torch_kband.lower.frame import Frame, Place, fixed_width
-from torch_kband.lower.steps.block import Block, is_contiguous, neighbours
+from torch_kband.lower.steps.block import Block, Neighbours, is_contiguous, neighbours
 from torch_kband.lower.steps.independence import padded_size
 from torch_kband.lower.steps.state_frame import SMALLEST_DOT, TIME
 from torch_kband.tile.program import Axis, Value
@@ -30,14 +30,8 @@ class Handover:
         found = dict(tape.cotangents(leaves))
         reached = [(frame, load, found[value]) for value, (frame, load) in tape.loads.items() if value in found]
         beside = neighbours(load for _, load, _ in reached)
-        groups: dict[Group, tuple[Frame, dict[int, Value]]] = {}
-        for frame, load, cotangent in reached:
-            axes, near = frozenset((x, frame.places[x].axis) for x in load.free), beside.get(load)
-            group, position = ((near.load, near.index, axes), near.position) if near else ((load, None, axes), 0)
-            entries = groups.setdefault(group, (frame, {}))[1]
-            entries[position] = tiles("add", entries[position], cotangent) if position in entries else cotangent
         rows = {beside[load].load if load in beside else load for load in step.rows}
-        for group, (frame, entries) in groups.items():
+        for group, (frame, entries) in _grouped(reached, beside).items():
             (load, index, _), tile = group, next(iter(entries.values()))
             is_spread = len(tile.axes) > len(frame.axes(load.free - {index}))
             if index:
@@ -54,7 +48,8 @@ class Handover:
         tiles, block = step.tiles, step.block
         for group, by_step in self._rows.items():
             assert block is not None
-            (load, index, _), frame, rows = group, block.frame, [by_step[n] for n in range(block.axis.size)]
+            (load, index, _), rows = group, [by_step[n] for n in range(block.axis.size)]
+            frame: Frame = block.frame
             own = (*step.axes(load.free - {index}), *([_axis(index)] if index else []))
             lanes = [axis for axis in rows[0].axes if axis not in own]
             if lanes and index and min(lanes[0].size, index.extent) >= _ROWS.size >= len(rows):
@@ -68,6 +63,19 @@ class Handover:
         load, index, axes = group
         frame = frame.at(index, fixed_width(frame.writer, index, _axis(index))) if index else frame
         step.record.collector.store(frame, load, tile, self._apart, (self._tag, axes))
+
+
+def _grouped(
+    reached: Iterable[tuple[Frame, Load, Value]], beside: Mapping[Load, Neighbours]
+) -> dict[Group, tuple[Frame, dict[int, Value]]]:
+    """Each group's cotangents, by their position among the neighbours."""
+    groups: dict[Group, tuple[Frame, dict[int, Value]]] = {}
+    for frame, load, cotangent in reached:
+        axes, near = frozenset((x, frame.places[x].axis) for x in load.free), beside.get(load)
+        group: Group = (near.load, near.index, axes) if near else (load, None, axes)
+        entries, position = groups.setdefault(group, (frame, {}))[1], near.position if near else 0
+        entries[position] = frame.tiles("add", entries[position], cotangent) if position in entries else cotangent
+    return groups
 
 
 def _axis(index: Index) -> Axis:

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from math import isqrt
+from itertools import takewhile
+from math import isqrt, prod
 from typing import Any
 
-from torch_kband.formula.nodes import Load
 from torch_kband.formula.recurrence import Recurrence
 from torch_kband.lower.backward.collector import Collector, Skip
 from torch_kband.lower.backward.steps.homeward import write_walks
@@ -137,8 +137,7 @@ class SteppedBackward:
 
     def _sharing(self, walk: Walk, room: int) -> int | None:
         """As many channels as fit, if they share a sequence: each further program leaves a share of its gradient."""
-        wanted: list[Load] = [x for x in walk.step_loads if x.tensor.name in self.wiring.gradients]
-        for index in list(lane_sizes(walk, 1))[:1]:
-            if any(self.time in load.free and index not in load.free for load in wanted):
-                return min(padded_size(index.extent), power_below(room // widest(walk)))
-        return None
+        sequences = [x for x in walk.step_loads if x.tensor.name in self.wiring.gradients and self.time in x.free]
+        sharing = list(takewhile(lambda index: any(index not in x.free for x in sequences), lane_sizes(walk, 1)))
+        channels = prod(padded_size(index.extent) for index in sharing)
+        return min(channels, power_below(room // widest(walk))) if sharing else None
