@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from torch_kband.backend.ops.rehearsal import differs
+from torch_kband.backend.ops.rounding import beyond_rounding
 from torch_kband.backend.ops.twin_gradients import TwinGradients
 from torch_kband.measure.catalogue import Draw
 from torch_kband.measure.draws import Drawer
@@ -59,14 +60,18 @@ def _tells(
         reference = whole_reference(drawer.region, drawn, drawer.roles, real=draw is Draw.REAL, hard=draw in _SIZES)
     except Unusable:
         return False
-    outputs = original(*(x.to(device) for x, device in zip(drawn, devices)))
-    for number, expected in reference.items():
-        if draw in _SIZES and not outputs[number].isfinite().all():
-            continue  # a closed form may overflow where the loop does not
-        try:
-            expected.check(outputs[number].to(drawer.device))
-        except Fault as fault:
-            raise differs(f"on {draw.value}, result {number} of the original {fault}") from None
+
+    def compare(function: Original) -> None:
+        outputs = function(*(x.to(device) for x, device in zip(drawn, devices)))
+        for number, expected in reference.items():
+            if draw in _SIZES and not outputs[number].isfinite().all():
+                continue  # a closed form may overflow where the loop does not
+            try:
+                expected.check(outputs[number].to(drawer.device))
+            except Fault as fault:
+                raise differs(f"on {draw.value}, result {number} of the original {fault}") from None
+
+    beyond_rounding(compare, original, drawer.region.output_specs)
     of_gradients = gradients is None or gradients.tells(drawer, draw, drawn)
     return of_gradients and any(expected.informative for expected in reference.values())
 
