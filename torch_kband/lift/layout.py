@@ -6,7 +6,7 @@ import torch
 
 from torch_kband.formula import build, integers, rewrite
 from torch_kband.formula.errors import Unsupported
-from torch_kband.formula.nodes import Const, Expr, Load, Op
+from torch_kband.formula.nodes import Const, Expr, Index, Load, Op
 from torch_kband.lift.call import Call, rule
 
 
@@ -146,10 +146,18 @@ def cat(call: Call) -> Expr:
     position, start, result = call.indices[dim], 0, None
     for ref in (ref for ref in call["tensors"] if 0 not in call.shape(ref)):
         piece = build.cast(call.read_along(dim, integers.shifted(position, -start), ref), call.kind)
-        result = build.apply("join", integers.at_least(position, Const(start)), piece, result) if result else piece
-        start += call.shape(ref)[dim]
+        if result and not (start == 1 and _continues(piece, result, position)):
+            piece = build.apply("join", integers.at_least(position, Const(start)), piece, result)
+        result, start = piece, start + call.shape(ref)[dim]
     assert result is not None
     return result
+
+
+def _continues(later: Expr, first: Expr, position: Expr) -> bool:
+    """Whether one entry in front of a count is what the count would be there, as in `diff` with `prepend`."""
+    if not isinstance(position, Index) or later.kind != "int" or later.reads_data:
+        return False
+    return rewrite.substitute(later, {position: Const(0)}) is rewrite.substitute(first, {position: Const(0)})
 
 
 @rule("stack")

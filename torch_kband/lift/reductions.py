@@ -198,5 +198,7 @@ def running(call: Call) -> Expr:
     op = call.step.name.removeprefix("cum")
     if op == "prod" and call.kind == "int" and max(map(abs, bounds(build.cast(element, "int")))) > 1:
         raise Unsupported("a running product of integers")
+    if op == "sum" and isinstance(element, Const) and not element.value:
+        return build.cast(element, call.kind)
     term = _as_float(call, element, inner.extent)
     return build.cast(rewrite.scan(op, inner, term, call.indices[call.dim()]), call.kind)
