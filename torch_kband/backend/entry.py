@@ -1,6 +1,7 @@
 """What `torch.compile(backend="kband")` and `explain` call."""
 
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
 from typing import Any
@@ -9,11 +10,13 @@ import torch
 from torch.fx import GraphModule
 
 from torch_kband.backend import dynamo
+from torch_kband.backend.adopt.advice import advice_for
 from torch_kband.backend.inductor import compile_rest, inductor_options
 from torch_kband.backend.ledger import Job
 from torch_kband.backend.ops import bodies
 from torch_kband.backend.pipeline import replace_regions
 from torch_kband.backend.report import Report
+from torch_kband.backend.resolve import KbandWarning
 from torch_kband.settings import read_settings
 
 
@@ -33,11 +36,16 @@ def _compile(
     settings, others = read_settings(mode, options)
     job = Job(module, arguments, settings, inductor_options(mode, others))
     on_gpu = any(dynamo.is_tensor(node) and dynamo.example(node).is_cuda for node in module.graph.nodes)
-    regions = replace_regions(job) if on_gpu or settings.interpret or report is not None else []
+    is_active = on_gpu or settings.interpret or report is not None
+    advice = advice_for(module) if is_active else []
+    for sentence in advice if report is None else ():
+        warnings.warn(f"kband: {sentence}", KbandWarning, stacklevel=1)
+    regions = replace_regions(job) if is_active else []
     regions = bodies.take_declined() + regions
     rest = module.forward if settings.fallback == "eager" else compile_rest(module, arguments, job.inductor_options)
     if report is not None:  # only now, because Inductor can make Dynamo start the frame again
         report.regions += regions
+        report.advice = list(dict.fromkeys(report.advice + advice))
     return rest
 
 

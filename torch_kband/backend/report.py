@@ -67,6 +67,7 @@ class RegionReport:
 @dataclass
 class Report:
     regions: list[RegionReport] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)  # where `adopt` would help
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -76,8 +77,10 @@ class Report:
         from rich.table import Table
         from rich.text import Text
 
+        advice = list(map(printable, self.advice))
         if not self.regions:
-            return "kband found no region: nothing here passes large temporaries that a kernel could keep on chip."
+            nothing = "kband found no region: nothing here passes large temporaries that a kernel could keep on chip."
+            return "\n".join([nothing, *advice])
         table = Table("#", "status", "kernel", "error", "time", "share", box=None, pad_edge=False)
         for heading in ("line", "reason"):
             table.add_column(heading, overflow="fold")
@@ -96,7 +99,7 @@ class Report:
             table.add_row(*(Text(printable(cell or "")) for cell in cells))
         text = io.StringIO()
         Console(file=text, width=160, force_jupyter=False, color_system=None).print(table)
-        return "\n".join([*(line.rstrip() for line in text.getvalue().splitlines()), *self._costs()])
+        return "\n".join([*(line.rstrip() for line in text.getvalue().splitlines()), *self._costs(), *advice])
 
     def _costs(self) -> Iterator[str]:
         """One line for each distinct region that an LLM worked on."""

@@ -11,49 +11,99 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
+import torch
+
 from torch_kband.backend.adopt import recurrences
 from torch_kband.backend.marking import mark
 
 Function = Callable[..., Any]
+Keywords = dict[str, Any]
+# Makes one call, of the op or else of the function as it was.
+Caller = Callable[[Function, Function, tuple[Any, ...], Keywords], Any]
+
+_PACKING = ("cu_seqlens", "seq_idx")  # only extension packages keep packed sequences apart
+_CACHES = ("cache", "past_key_values")
+_WRAPPERS = ("transformers.integrations.", "transformers.utils.deprecation")
+
+
+def _directly(op: Function, _: Function, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+    return op(*args, **kwargs)
+
+
+def _in_rows(op: Function, _: Function, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+    """A convolution leaves time innermost, where tensor cores want each head's channels."""
+    is_turned = [isinstance(x, torch.Tensor) and x.dim() == 4 and x.stride(3) != 1 for x in args]
+    return op(*[x.contiguous() if turned else x for x, turned in zip(args, is_turned)], **kwargs)
+
+
+def _by_steps(op: Function, _: Function, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+    """These keywords only choose other ways to the same result."""
+    return op(*args, **_without(kwargs, ("use_mambapy", "use_associative_scan")))
+
+
+def _unless_one_step(keyword: str, dim: int) -> Caller:
+    def call(op: Function, before: Function, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+        return (before if keyword in kwargs and kwargs[keyword].shape[dim] == 1 else op)(*args, **kwargs)
+
+    return call
+
+
+def _from_no_state(op: Function, before: Function, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+    """For a layer that keeps its state in the cache itself, which an op must not change."""
+    layer, caches = args[0], [kwargs[name] for name in _CACHES if kwargs.get(name) is not None]
+    for cache in caches:
+        is_known = hasattr(cache, "get_linear_cache") and hasattr(cache, "set_linear_cache")
+        if not is_known or cache.get_linear_cache(layer.layer_idx) is not None:
+            return before(*args, **kwargs)
+    output, state = op(*args, **_without(kwargs, _CACHES))
+    for cache in caches:
+        cache.set_linear_cache(layer.layer_idx, state)
+    return output, state
+
+
+def _without(kwargs: Keywords, names: tuple[str, ...]) -> Keywords:
+    return {name: x for name, x in kwargs.items() if name not in names}
 
 
 @dataclass(frozen=True)
 class Mixer:
-    twin: Function | None = None  # None for a function that is a token loop itself
-    dropped: tuple[str, ...] = ()  # keywords that only choose among ways to compute the same
+    twin: Function | None  # None for a function that is a token loop itself
+    call: Caller = _directly
 
 
 MIXERS = {
-    "torch_chunk_gated_delta_rule": Mixer(recurrences.delta_rule),
-    "chunk_kimi_delta_attention": Mixer(recurrences.delta_rule),
-    "mamba_selective_scan": Mixer(recurrences.channel_scan, ("use_mambapy", "use_associative_scan")),
-    "mamba2_chunk_scan": Mixer(recurrences.head_scan),
-    "rwkv_linear_attention_cpu": Mixer(),
-    "_rnn_scan": Mixer(),
+    "torch_chunk_gated_delta_rule": Mixer(recurrences.delta_rule, _in_rows),
+    "chunk_kimi_delta_attention": Mixer(recurrences.delta_rule, _in_rows),
+    "mamba_selective_scan": Mixer(recurrences.channel_scan, _by_steps),
+    "mamba2_chunk_scan": Mixer(recurrences.head_scan, _in_rows),
+    "rwkv_linear_attention_cpu": Mixer(None),
+    "_rnn_scan": Mixer(None, _unless_one_step("hidden_states", 1)),
+    "xLSTMBackend.forward": Mixer(recurrences.matrix_memory, _unless_one_step("query", 2)),
+    "MiniMaxLightningAttention.forward": Mixer(recurrences.fading_attention, _from_no_state),
 }
-_PACKING = ("cu_seqlens", "seq_idx")  # only extension packages keep packed sequences apart
-_CHOOSERS = "transformers.integrations."
 
 
 def as_op(mixer: Mixer, function: FunctionType) -> Function:
-    original = _in_pytorch(function)
-    marked, dropped = mark(original, mixer.twin), mixer.dropped
+    original = in_pytorch(function)
+    marked, call = mark(original, mixer.twin), mixer.call
     named, takes_all = tuple(inspect.signature(original).parameters), _reads_other_keywords(original)
+
+    def op(*args: Any, **kwargs: Any) -> Any:
+        # Models pass all their own keywords down, and some of these change at every call.
+        return marked(*args, **{name: x for name, x in kwargs.items() if takes_all or name in named})
 
     def mix(*args: Any, **kwargs: Any) -> Any:
         for name in _PACKING:
             if kwargs.get(name) is not None:
                 return function(*args, **kwargs)
-        # Models pass all their own keywords down, and some of these change at every call.
-        used = {name: x for name, x in kwargs.items() if (takes_all or name in named) and name not in dropped}
-        return marked(*args, **used)
+        return call(op, function, args, kwargs)
 
     return mix
 
 
-def _in_pytorch(function: FunctionType) -> FunctionType:
-    """Without the wrappers that choose between it and an extension package. Anyone else's wrapper stays."""
-    while function.__globals__.get("__name__", "").startswith(_CHOOSERS) and "__wrapped__" in vars(function):
+def in_pytorch(function: FunctionType) -> FunctionType:
+    """Without transformers' wrappers, which may choose an extension package. Anyone else's wrapper stays."""
+    while function.__globals__.get("__name__", "").startswith(_WRAPPERS) and "__wrapped__" in vars(function):
         function = vars(function)["__wrapped__"]
     return function
 

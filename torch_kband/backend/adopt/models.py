@@ -64,13 +64,18 @@ def _blank(cls: type) -> Any:
     return object.__new__(_subclass(cls) or cls)
 
 
+def _looks_like_a_mixer(module: nn.Module) -> bool:
+    is_attention = hasattr(module, "is_causal")  # which every softmax attention of transformers has
+    return bool(_MIXER_LIKE.search(type(module).__name__)) and not is_attention
+
+
 def _unrecognised(model: nn.Module) -> str | None:
     left = {}
     for module in model.modules():
         cls = type(module)
         if not _is_adopted(module) and _subclass(cls):
             left[f"{cls.__name__}, whose forward was replaced on the object"] = None
-        elif _MIXER_LIKE.search(cls.__name__) and not any(map(_is_adopted, module.modules())):
+        elif _looks_like_a_mixer(module) and not any(map(_is_adopted, module.modules())):
             left[f"{cls.__name__}, whose mixer it does not recognise"] = None
     if left:
         return f"leaves out {'; and '.join(left)}. torch_kband.op marks a function by hand"

@@ -23,9 +23,10 @@ _PREFIX = "_kband_"
 def route(owner: Any, name: str, above: tuple[Any, ...] = ()) -> Function | None:
     """What to call in the place of a module's function or a class's method. None if it leads to no mixer."""
     found = getattr(owner, name)
-    if not (function := _function_in(found)):
+    if not (function := function_in(found)):
         return None
-    replacement = as_op(MIXERS[name], function) if name in MIXERS else _copy(function, above)
+    mixer = MIXERS.get(name) or MIXERS.get(function.__qualname__)
+    replacement = as_op(mixer, function) if mixer else _copy(function, above)
     if not replacement:
         return None
 
@@ -38,7 +39,7 @@ def route(owner: Any, name: str, above: tuple[Any, ...] = ()) -> Function | None
     return functools.update_wrapper(choose, function, updated=())
 
 
-def _function_in(value: Any) -> FunctionType | None:
+def function_in(value: Any) -> FunctionType | None:
     """With the `kernels` package, transformers' functions are modules whose forward holds the function."""
     if isinstance(value, torch.nn.Module) and hasattr(value, "kernel_layer_name"):
         held = [x for x in map(_held, type(value).forward.__closure__ or ()) if isinstance(x, FunctionType)]

@@ -10,10 +10,11 @@ import torch
 from torch_kband.backend.loops.parts import Flow
 from torch_kband.lift import lifter  # noqa: F401  (it fills the table of rules)
 from torch_kband.lift.call import REMAPS, RULES
-from torch_kband.region.graph import Ref, Region, Step
+from torch_kband.region.graph import Ref, Region, Step, TensorSpec
 
 MAX_TERMS = 256  # of a reduction that joins the kernel
 MAX_STEPS = 150  # before the loop
+_MUCH_REUSE = 32  # entries of the state for each entry that a step reads
 
 _CASTS = frozenset({"_to_copy", "clone", "copy", "flip"})
 _RELABELS = frozenset(
@@ -115,7 +116,7 @@ class _Carver:
 
     def _feeds(self, position: int, reach: Reach) -> bool:
         step = self.steps[position]
-        if not self._is_possible(position):
+        if not self._is_possible(position) or self._is_better_stored(position):
             return False
         if step.name in REMAPS | _CASTS | _FACTORIES or _is_pointwise(step) or (terms := self._terms(position)) == 1:
             return True
@@ -124,6 +125,14 @@ class _Carver:
         # One that leaves less than a value for each step runs over time, and would be redone at every step.
         shape = self.specs[self.flow.operands[position][0].number].shape
         return shape[-1:] == (terms,) and (self.length in step.results[0].shape or self.length not in shape)
+
+    def _is_better_stored(self, position: int) -> bool:
+        """A copy that lays channels side by side costs one pass. Without it, every program would load across them."""
+        if self.steps[position].name != "clone":
+            return False
+        source, copy = self.specs[self.flow.operands[position][0].number], self.steps[position].results[0]
+        is_turned = _innermost(source) not in (None, _innermost(copy)) and self.length in copy.shape[:-1]
+        return is_turned and self.state * self.length >= _MUCH_REUSE * prod(copy.shape)
 
     def _suffix(self, reach: Reach) -> set[int]:
         """The loop and the steps that follow it, up to where the least is stored."""
@@ -181,6 +190,10 @@ class _Carver:
                 if is_alone and not any(self.loop in flow.readers[ref] for ref in results):
                     members.remove(position)
         return members
+
+
+def _innermost(spec: TensorSpec) -> int | None:
+    return next((dim for dim, size in enumerate(spec.shape) if size > 1 and spec.strides[dim] == 1), None)
 
 
 def _is_pointwise(step: Step) -> bool:

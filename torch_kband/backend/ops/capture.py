@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_unflatten
 from torch_kband.backend import dynamo
 from torch_kband.backend.dynamic.operands import Operands, Studies
 from torch_kband.backend.dynamic.recordings import Recordings
+from torch_kband.backend.marking import real_attributes
 from torch_kband.backend.ops import bodies, opaque
 from torch_kband.backend.ops.calls import ORIGINAL, TWIN, Call, Layout, Modes, Output, layout_of
 from torch_kband.backend.ops.frames import Frame, Operand, RestartAnalysis, comptime
@@ -186,7 +187,9 @@ def _study(frame: Frame, root: Any, line: str, which: Path) -> _Outcome:
         both = (
             TwinGradients(partial(flat, TWIN), original, program.inputs, devices, active) if needs_gradients else None
         )
-        verify = partial(verify_twin, program, original, devices, call.live_tensors, gradients=both)
+        names = real_attributes(root[1])
+        kept = {n: reads.real[path].detach() for path, n in call.slots.items() if path[-1] in names}
+        verify = partial(verify_twin, program, original, devices, lambda: kept | call.live_tensors(), gradients=both)
         if not program.loops:
             verify([x.real for x in operands])
     _pin_shared(frame, reads)
