@@ -7,6 +7,8 @@ from typing import Any, Protocol
 from torch_kband.kernel.plan import Kernel
 from torch_kband.region.graph import Region
 
+ALL_REGISTERS = 255  # as a limit. With none, the assembler may give a large function very few
+
 
 @dataclass(frozen=True)
 class Schedule:

@@ -41,6 +41,11 @@ class Products:
             return self.tiles("mul", operand, 1 / _AGAINST_TRUNCATION)
         return self.tiles.cast(operand, "float32")
 
+    def rest(self, value: Value) -> Value:
+        """What rounding to bfloat16 takes from the value, as a second operand."""
+        cast = self.tiles.cast
+        return cast(self.tiles("sub", value, cast(cast(value, "bfloat16"), "float32")), "bfloat16")
+
     def kept(self, value: Value) -> Value:
         """As it is left for another function: a matrix is rounded once and for all."""
         return self.operand(value) if len(value.axes) > 1 else value
@@ -134,6 +139,5 @@ class Chunk(Products):
         tiles, halves = self.tiles, Operands("bfloat16")
         high = tiles.cast(value, "bfloat16")
         ones = tiles("where", self.earlier(inclusive=not reverse), float(not reverse), float(reverse))
-        low = tiles.cast(tiles("sub", value, tiles.cast(high, "float32")), "bfloat16")
-        total = self.product(ones, self.as_columns(low), self.columns, operands=halves)
+        total = self.product(ones, self.as_columns(self.rest(value)), self.columns, operands=halves)
         return self.product(ones, self.as_columns(high), self.columns, total, halves)

@@ -25,7 +25,7 @@ from torch_kband.lower.matrix.segments import Numbers, Segments, Visit, Walk
 from torch_kband.lower.matrix.shelf import Grid, Shelf
 from torch_kband.lower.matrix.stepwise import take_step
 from torch_kband.lower.precision import Operands
-from torch_kband.lower.schedule import Schedule
+from torch_kband.lower.schedule import ALL_REGISTERS, Schedule
 from torch_kband.lower.writer import KernelDraft, Writer, cdiv, tile_size
 from torch_kband.tile.builder import named
 from torch_kband.tile.program import Axis, Value
@@ -134,7 +134,7 @@ class Functions:
             return nothing
 
         tiles.loop("chunk", (first, tiles("minimum", tiles("add", first, group.size), count), 1), {}, again, group.size)
-        frame.writer.finish(f"{name}_carefully", _CAREFULLY, self._careful_warps(), 1)
+        frame.writer.finish(f"{name}_carefully", _CAREFULLY, self._careful_warps(), 1, ALL_REGISTERS)
 
     def _careful_warps(self) -> int:
         """It holds several float32 tiles at once."""

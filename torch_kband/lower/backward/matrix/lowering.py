@@ -16,7 +16,7 @@ from torch_kband.lower.backward.steps.stepped import SteppedBackward
 from torch_kband.lower.backward.wiring import Wiring
 from torch_kband.lower.matrix.lowering import Chunked
 from torch_kband.lower.precision import Arithmetic
-from torch_kband.lower.schedule import Schedule
+from torch_kband.lower.schedule import ALL_REGISTERS, Schedule
 from torch_kband.lower.steps.stepped import Stepped
 from torch_kband.lower.writer import KernelDraft, tile_size
 
@@ -50,7 +50,11 @@ class MatrixBackward:
     def choices(self) -> Mapping[str, tuple[Any, ...]]:
         choices = {name: x for name, x in self._forward.choices().items() if name not in ("hoist", "sink")}
         choices["columns"] = tuple(size for size in (16, 32, 64, 128, 256) if size <= self._keys)
-        choices |= {"apart": (False, True), "two_trips": (False, True), "side_registers": (None, 168, 128)}
+        choices |= {
+            "apart": (False, True),
+            "two_trips": (False, True),
+            "side_registers": (None, ALL_REGISTERS, 168, 128),
+        }
         return choices | ({"values": (self._values,)} if self._is_whole else {})
 
     def starts(self) -> list[Schedule]:
@@ -65,9 +69,12 @@ class MatrixBackward:
         start, form = self._forward.fitted(start, self.choices(), self._bytes), self.form
         # Each block of keys would leave a share of the gradient of whatever a sum along all keys reads.
         has_sums = form.row_values or any(expr.depth for expr in key_side(form))
+        columns = self._keys if has_sums else min(start.columns, self._keys)
+        if columns > _LONG.columns:  # further warps share the work of a short chunk, but repeat that of a long one
+            start = replace(start, side_warps=4 if start.rows >= _LONG.rows else 8, side_registers=ALL_REGISTERS)
         return replace(
             start,
-            columns=self._keys if has_sums else min(start.columns, self._keys),
+            columns=columns,
             segments=start.segments if start.segments >= _FEWEST_SEGMENTS else 1,
             apart=any(state.is_coupled and len(state.writes) > 1 for state in form.states),
         )

@@ -17,6 +17,8 @@ from torch_kband.lower.matrix.preparation import Part, Preparer
 from torch_kband.lower.precision import Operands
 from torch_kband.tile.program import Value
 
+_MOST_FINE_KEYS = 64  # with more, a chunk's steps meet less, and operands in TF32 overflow the registers
+
 
 def is_delicate(form: MatrixForm, state: MatrixState) -> bool:
     """Whether its keys and queries are rounded anew with their decay, in products whose terms nearly cancel."""
@@ -36,14 +38,13 @@ class BackwardPreparer(Preparer):
         self._fine = {x.decay for x in chunk.form.states if chunk.is_coarse and is_delicate(chunk.form, x)}
 
     def _make_decay(self, gate: Expr) -> Decay:
-        is_fine = gate in self._fine and not self.chunk.careful
+        is_fine = gate in self._fine and not self.chunk.careful and self.chunk.keys.size <= _MOST_FINE_KEYS
         return _FineDecay(self.chunk, gate) if is_fine else super()._make_decay(gate)
 
     def _rounded(self, state: MatrixState, role: str, number: int, tile: Value) -> Iterator[Part]:
         yield from super()._rounded(state, role, number, tile)
         if state.decay in self._fine:
-            chunk = self.chunk
-            yield (f"{role}_rest", number), chunk.operand(chunk.tiles("sub", tile, chunk.restored(chunk.operand(tile))))
+            yield (f"{role}_rest", number), self.chunk.rest(tile)
 
     def _uncoupled(self, state: MatrixState) -> Iterator[Part]:
         chunk, decay = self.chunk, self._decay(state.decay)
