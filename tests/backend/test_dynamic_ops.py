@@ -104,6 +104,29 @@ def test_a_changing_batch_at_a_fixed_length_and_a_new_width(ungated):
     assert compiles() == 3 and [x.served for x in ungated.sized] == [[(3, 20), (7, 20)], [(7, 20), (3, 20)]]
 
 
+def with_sorted_rows(x, gate):
+    rows = x.reshape(-1, 4).sort(-1).values.view(x.shape)
+    return smooth(rows, gate)[0]
+
+
+@pytest.mark.slow
+def test_the_calls_around_the_loop_take_slices_of_buffers_that_change(ungated):
+    variant = ungated.compile(torch_kband.op(with_sorted_rows), dynamic=True)
+    for length, room in [(20, 50), (33, 50), (21, 77), (30, 30)]:
+        buffers = pair(3, room, trains=True)
+        sliced = [lambda *x, f=f, n=length: f(*(y[:, :n] for y in x)) for f in (variant, with_sorted_rows)]
+        assert_same(*sliced, buffers)
+    assert len(ungated.sized[0].served) == 4
+
+
+@pytest.mark.slow
+def test_sizes_that_are_equal_at_first_may_part(ungated):
+    variant = ungated.compile(torch_kband.op(smooth), dynamic=True)
+    for shape in [(9, 9, 9), (3, 20, 9), (9, 31, 9), (9, 9, 9), (2, 1, 9), (1, 12, 9)]:
+        assert_same(variant, smooth, drawn(shape, shape))
+    assert {(3, 20), (9, 31)} <= set(ungated.sized[0].served)
+
+
 def irregular(at_step=lambda state, t, steps: state, at_end=lambda out, rows, count: out):
     def function(x, gate):
         state, rows = torch.zeros_like(x[:, 0]), []

@@ -75,9 +75,9 @@ def test_one_compile_serves_every_batch_and_length(function, trains, ungated):
 
 def test_automatic_mode_frees_what_has_changed(ungated):
     variant = ungated.compile(attend, dynamic=None)
-    for batch, length in [(2, 19), (2, 30), (2, 7), (4, 9), (5, 11), (5, 1)]:
+    for batch, length in [(2, 19), (2, 30), (2, 7), (4, 9), (5, 11), (5, 1), (5, 0)]:
         assert_same(variant, attend, qkv(batch, length))
-    assert compiles() == 4  # fixed, any length, any batch, and Dynamo's own for a length of 1
+    assert compiles() == 5  # fixed, any length, any batch, and Dynamo's own for lengths of 1 and 0
     assert [len(set(kernel.served)) for kernel in ungated.sized] == [2, 2]
 
 
@@ -132,6 +132,20 @@ def test_a_number_that_is_constant_only_at_large_sizes_or_in_a_marked_range_keep
         torch._dynamo.mark_dynamic(x, 2, min=4, max=512)
     assert_same(ungated.compile(capped), capped, inputs)
     ungated.assert_outcomes("uneven steps", "changes sides")
+
+
+@pytest.mark.slow
+def test_the_usual_numbers_that_follow_the_length_need_one_compile(ungated):
+    def function(q, k, v):
+        n = q.shape[2]
+        scores = (q @ k.mT * n**-0.5 * math.log2(n)).tanh() / n
+        return scores.tril(int(0.25 * n) + math.ceil(n / 16) + -n % 3) @ v
+
+    variant = ungated.compile(function, dynamic=True, fullgraph=True)
+    for length in (19, 30, 64):
+        assert_same(variant, function, qkv(2, length))
+    ungated.assert_outcomes(REPLACED)
+    assert compiles() == 1
 
 
 @pytest.mark.slow

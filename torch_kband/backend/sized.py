@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 
 from torch_kband.backend.lookup import Lookup
-from torch_kband.backend.report import Cause, Kept, RegionReport
+from torch_kband.backend.report import RegionReport
 from torch_kband.backend.resolve import Request, fill_in
 from torch_kband.kernel import sized
 from torch_kband.kernel.plan import Kernel
 from torch_kband.kernel.sized_runner import Fallback, SizedRunner
-from torch_kband.region.family import MOST_FREE, Family
+from torch_kband.region.family import Family
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,6 @@ def sized_kernel(
 ) -> SizedKernel:
     """As `resolve`. `request.region` is the family's region at the traced sizes."""
     settings = request.settings
-    if request.unlifted:
-        raise Kept(Cause.NOT_LIFTED, f"{request.unlifted}; an LLM writes kernels for fixed sizes only")
-    if not 1 <= len(family.free) <= MOST_FREE:
-        raise Kept(Cause.DYNAMIC_SHAPES, f"{len(family.free)} of its sizes change, and the limit is {MOST_FREE}")
     report.key, lookup = family.key[:16], Lookup(request, report, note, family)
     if (entry := lookup.stored(settings) or lookup.from_other_versions(settings)) is None:
         if not settings.search:

@@ -9,6 +9,7 @@ import torch
 
 from torch_kband.backend.dynamic import symbols
 from torch_kband.backend.dynamic.symbols import Expr, Symbol
+from torch_kband.kernel.runner import copy_into
 from torch_kband.kernel.sized import Place
 from torch_kband.region.family import Sizes
 from torch_kband.region.graph import TensorSpec
@@ -84,7 +85,5 @@ def is_laid_out_as(spec: TensorSpec, other: TensorSpec) -> bool:
 def laid_out(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
     if tensor.stride() == spec.strides and not tensor.storage_offset():
         return tensor
-    result = spec.empty(tensor.device)
-    repeats = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in spec.strides)
-    result[repeats].copy_(tensor[repeats])
+    copy_into(result := spec.empty(tensor.device), tensor)
     return result

@@ -52,7 +52,7 @@ class SizedCall:
         call, layouts = self.call_at(sizes, sandbox), list[Layout]()
 
         def flat(*tensors: torch.Tensor) -> list[torch.Tensor]:
-            result = call.run(ORIGINAL, tensors)
+            result = call.run(call.compiled, tensors)
             layouts.append(layout_of(result, tensors))
             return layouts[0].pick(result)
 
