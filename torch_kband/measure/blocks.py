@@ -142,7 +142,9 @@ def _pull(stepping: Stepping, wanted: Sequence[int], given: Sequence[int], steps
 
 
 def _block(stepping: Stepping, job: Hashable, function: Callable[[Tensors], Tensors], arguments: Tensors) -> _Block:
-    loop, kept = stepping.loop, _kept[-1] if _kept and stepping.manner is not None else {}
+    if not _kept or stepping.manner is None:
+        return _Block(stepping, function, arguments)
+    loop, kept = stepping.loop, _kept[-1]
     layout = len(loop.carries), len(loop.sequences), *((x.dtype, x.device) for x in arguments)
     key = loop.body.key, layout, job, stepping.manner, torch.get_float32_matmul_precision()
     if key in kept:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torch_kband.measure.footprint import is_view
+from torch_kband.measure.reference import FILLS
 from torch_kband.measure.roles import Flow
 from torch_kband.measure.thresholds import MARGIN, has_threshold
 from torch_kband.region.graph import PRODUCTS, Ref, Region, Step
@@ -20,7 +21,6 @@ _KINKS = frozenset(
     | {"elu", "hardsigmoid", "hardswish", "fmax", "fmin"}
 )
 _EXTREMES = frozenset({"amax", "amin", "max", "min"})
-_FILLS = 1e8
 
 
 class Jitter:
@@ -104,7 +104,7 @@ def _margins(values: torch.Tensor, margin: float) -> torch.Tensor:
     """Round numbers, such as 16-bit inputs, are exact in a kernel too, so their ties must go as torch's do."""
     values = values.detach()
     sizes = values.abs().nan_to_num_(0, 0, 0)
-    sizes.masked_fill_(sizes > _FILLS, 0)
+    sizes.masked_fill_(sizes > FILLS, 0)
     return margin * sizes.maximum(sizes.mean()) * (values.bfloat16() != values)
 
 

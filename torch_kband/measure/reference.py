@@ -18,7 +18,7 @@ from torch_kband.region.graph import Region
 
 _NORMALISERS = frozenset({"_softmax", "_safe_softmax", "_log_softmax", "logsumexp", "amax"})
 _MOST_SCORES = 2  # each stays in memory to the end of the run
-_FILLS = 1e8  # a score of this size fills a masked place
+FILLS = 1e8  # a score of this size fills a masked place
 _LARGE, _MOST_SPREAD = 1e6, 1e4  # a loop diverges if a result passes the first, and the second times its median
 _MOST_NAN = 1 / 16
 _SAMPLES = 1 << 16
@@ -160,7 +160,7 @@ def _disturbed(
         replace(region, outputs=(*region.outputs, *scores)), nudged(region, inputs, roles), wide, ties
     )
     sizes = [x.abs() for x in results[count:] if x.numel()]
-    largest = max((float(x.masked_fill_(~(x < _FILLS), 0).max()) for x in sizes), default=0.0)
+    largest = max((float(x.masked_fill_(~(x < FILLS), 0).max()) for x in sizes), default=0.0)
     return results[:count], largest * torch.finfo(wide).eps / 2
 
 
