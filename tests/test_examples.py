@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -33,4 +34,5 @@ def test_the_recall_example_follows_eagers_loss_curve(tmp_path, capsys):
     eager, kband = ([loss for _, loss in curves[name]] for name in ("eager", "kband"))
     assert kband == pytest.approx(eager, rel=1e-4)
     assert sum(eager[-4:]) < sum(eager[:4])
-    assert "replaced" in capsys.readouterr().out and (tmp_path / "recall.svg").exists()
+    assert "chunked + chunked" in capsys.readouterr().out and (tmp_path / "recall.svg").exists()
+    assert [loss for _, loss in json.loads((tmp_path / "recall.json").read_text())["kband"]] == kband

@@ -39,7 +39,7 @@ def streamed(
     in1_start = in1 + b0_int64 * in1_stride0 + b1_int64 * in1_stride1
     in1_offsets = (c * in1_stride2)[:, None] + d[None, :]
     c_to = tl.arange(0, 64)
-    triangle = tl.where(c[:, None] >= c_to[None, :], 1.0, 0.0).to(tl.bfloat16)
+    triangle = tl.where(c_to[None, :] < c[:, None], 1.0, 0.0).to(tl.bfloat16)
     in2_start = in2 + b0_int64 * in2_stride0 + b1_int64 * in2_stride1
     in2_offsets = (c * in2_stride2)[:, None] + e[None, :]
     running = tl.full([64], 0.0, tl.float32)
@@ -56,12 +56,11 @@ def streamed(
         x4 = tl.where(x3 < 0.00048828125, x3, 0.693147181 * libdevice.fast_log2f(1.0 + x3))
         x5 = tl.where(x2, tl.minimum(-0.125 * dots, 0.0, tl.PropagateNan.ALL) - x4, 0.0)
         terms = tl.where(j_valid[None, :], x5, 0.0)
-        terms_bfloat16 = terms.to(tl.bfloat16)
-        x6 = tl.dot((terms - terms_bfloat16.to(tl.float32)).to(tl.bfloat16), triangle)
-        prefix = tl.dot(terms_bfloat16, triangle, x6) + running[:, None]
+        x6 = (terms.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+        x7 = tl.dot((terms - x6).to(tl.bfloat16), triangle, terms + running[:, None])
         next_running = running + tl.sum(terms, 1)
-        x7 = tl.minimum(0.125 * dots, 0.0, tl.PropagateNan.ALL) - x4 + (prefix - x5)
-        weights = tl.where(j_valid[None, :], tl.where(x2, tl.exp2(1.44269504 * x7), 0.0), 0.0)
+        x8 = tl.minimum(0.125 * dots, 0.0, tl.PropagateNan.ALL) - x4 + (tl.dot(x6.to(tl.bfloat16), triangle, x7) - x5)
+        weights = tl.where(j_valid[None, :], tl.where(x2, tl.exp2(1.44269504 * x8), 0.0), 0.0)
         in2_j_e = tl.load(in2_start + j0_reversed_int64 * in2_stride2 + in2_offsets, mask=j_valid[:, None], other=0.0)
         next_result = tl.dot(weights.to(tl.bfloat16), in2_j_e, result)
         running, result = next_running, next_result
@@ -74,12 +73,11 @@ def streamed(
         x3 = tl.exp2(-0.18033688 * tl.abs(dots))
         x4 = tl.where(x3 < 0.00048828125, x3, 0.693147181 * libdevice.fast_log2f(1.0 + x3))
         terms = tl.minimum(-0.125 * dots, 0.0, tl.PropagateNan.ALL) - x4
-        terms_bfloat16 = terms.to(tl.bfloat16)
-        x5 = tl.dot((terms - terms_bfloat16.to(tl.float32)).to(tl.bfloat16), triangle)
-        prefix = tl.dot(terms_bfloat16, triangle, x5) + running[:, None]
+        x5 = (terms.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+        x6 = tl.dot((terms - x5).to(tl.bfloat16), triangle, terms + running[:, None])
         next_running = running + tl.sum(terms, 1)
-        x6 = tl.minimum(0.125 * dots, 0.0, tl.PropagateNan.ALL) - x4 + (prefix - terms)
-        weights = tl.exp2(1.44269504 * x6)
+        x7 = tl.minimum(0.125 * dots, 0.0, tl.PropagateNan.ALL) - x4 + (tl.dot(x5.to(tl.bfloat16), triangle, x6) - terms)
+        weights = tl.exp2(1.44269504 * x7)
         in2_j_e = tl.load(in2_start + j0_reversed_int64 * in2_stride2 + in2_offsets)
         next_result = tl.dot(weights.to(tl.bfloat16), in2_j_e, result)
         running, result = next_running, next_result

@@ -44,11 +44,6 @@ def check(function, inputs, *changes, **selection):
     assert_gradients_match(function, inputs, chunks_of(*changes or [WHOLE]), **selection)
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize("name", slow_except(WORKLOADS, "retention", "scalar_gated"))
 def test_workloads(name):
     check(ATTENTION[name], make_inputs(ATTENTION[name], **SMALL), {"segments": 2, "apart": True}, SPLIT)
@@ -241,6 +236,16 @@ def test_sixteen_bits(function, dtype):
     sizes = SMALL | {"time": 200, "dim": 16, "dtype": dtype}
     inputs = draw_inputs(function, **sizes) if function is rate_times_steps else make_inputs(function, **sizes)
     assert_gradients_match(function, inputs, chunks_of(WHOLE, rows=64))
+
+
+def test_a_row_that_is_normalised_to_its_only_value_has_no_gradient():
+    function = ATTENTION["normalized_linear"]
+    inputs = make_inputs(function, **SMALL | {"time": 16, "dtype": torch.bfloat16})
+    gradient = gradient_of(function, inputs, wanted=[0])
+    space = derive(gradient.region)
+    kernel = space.build(*chunks_of(WHOLE)(space))
+    [dq] = Runner(kernel, gradient.region, inputs[0].device)(*inputs, *cotangents_for(gradient))
+    assert dq[:, :, 0].abs().max() < 2.0**-13 * dq[:, :, 1].abs().max()
 
 
 def test_without_gates_or_row_results_one_launch_does_all_with_no_buffer():

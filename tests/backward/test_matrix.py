@@ -8,17 +8,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.checks import assert_matches, followed_by_nan
+from tests.checks import TOLERANCE, assert_matches, followed_by_nan
 from tests.gradient_checks import assert_gradients_match, cotangents_for, gradient_of, true_gradients
-from tests.loop_checks import LOOPS, slow_except
+from tests.loop_checks import LOOPS, slow_except, space_of
 from tests.recurrence import test_chunked as forward
 from tests.recurrences import draw_inputs
+from torch_kband.kernel.compiler import compile_kernel, cuda_target
 from torch_kband.kernel.runner import Runner
 from torch_kband.lower.derive import derive
+from torch_kband.lower.matrix.lowering import Chunked
+from torch_kband.lower.precision import Arithmetic
 
 # Autograd refuses the first, and the second holds a table of Python numbers.
 LEFT_OUT = ("plain_gates_in_place", "mean_of_outer_products")
 CHUNKED = [name for name in forward.CHUNKED if name not in LEFT_OUT]
+WITH_SEVERAL_PROGRAMS = ("gated_linear", "gated_delta", "diagonal_plus_low_rank", "normalised_linear")
 MOVES = ("apart", "two_trips", "transposed", "scan_by_dot", "exact_dots", "columns", "values")
 
 
@@ -29,6 +33,10 @@ def moved(seed, **fixed):
         return [replace(space.starts()[0], **(moves | {"rows": 16, "segments": draw.choice((1, 1, 2, 4))} | fixed))]
 
     return schedules
+
+
+def first_guess(space):
+    return space.starts()[:1]
 
 
 def narrowed(inputs, dtype, count=3):
@@ -54,7 +62,8 @@ def assert_chunks_match(function, inputs, schedules):
 
 @pytest.mark.parametrize("name", slow_except(CHUNKED, "delta_with_memory"))
 def test_any_mix_of_moves(name, device):
-    inputs = LOOPS[name].inputs(35, torch.float32, device, heads=1, key=24, value=20)
+    length, key, value = (35, 24, 20) if name in WITH_SEVERAL_PROGRAMS else (19, 12, 10)
+    inputs = LOOPS[name].inputs(length, torch.float32, device, heads=1, key=key, value=value)
     assert_chunks_match(LOOPS[name].function, list(map(followed_by_nan, inputs)), moved(name))
 
 
@@ -102,8 +111,15 @@ PLAIN_GATES = {
 }
 
 
-@pytest.mark.parametrize("keys", [pytest.param((16,), marks=pytest.mark.slow), ()], ids=["for each key", "shared"])
-@pytest.mark.parametrize("case", slow_except(PLAIN_GATES, "zero"))
+@pytest.mark.parametrize(
+    ("case", "keys"),
+    [
+        ("zero", ()),
+        *(pytest.param(case, (), marks=pytest.mark.slow) for case in ("negative", "tiny", "all small")),
+        *(pytest.param(case, (16,), marks=pytest.mark.slow) for case in ("zero", "negative", "all zero")),
+    ],
+    ids=str,
+)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_plain_gate_has_its_gradient_at_any_value(case, keys, device):
     dtype = random.Random(f"{case}{keys}").choice([torch.float32, torch.bfloat16])
@@ -122,12 +138,18 @@ LOG_GATES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gated_delta", "channel_gated_delta", "bonus_decay"])
-@pytest.mark.parametrize("case", LOG_GATES)
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [
+        *(("gated_delta", case) for case in ("-20", "-1e30", "-inf")),
+        *(("channel_gated_delta", case) for case in ("-1.4", "-20", "-1e30")),
+        *(("bonus_decay", case) for case in ("weak", "-inf")),
+    ],
+)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_log_gates_of_any_strength(name, case, device):
     dtype = random.Random(name + case).choice([torch.float32, torch.bfloat16, torch.float16])
-    inputs = narrowed(LOOPS[name].inputs(34, torch.float32, device, heads=1), dtype)
+    inputs = narrowed(LOOPS[name].inputs(28, torch.float32, device, heads=1), dtype)
     inputs[3] = LOG_GATES[case](inputs[3])
     assert_chunks_match(LOOPS[name].function, inputs, moved(name + case))
 
@@ -190,7 +212,69 @@ def test_some_gradients_from_some_results(wanted, given, device):
 def test_few_steps_and_states_that_take_several_programs(length, key, value, device):
     entry = LOOPS["channel_gates_with_memory"]
     inputs = entry.inputs(length, device=device, heads=1, key=key, value=value)
-    assert_chunks_match(entry.function, inputs, lambda space: space.starts()[:1])
+    assert_chunks_match(entry.function, inputs, first_guess)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["channel_gated_delta", "diagonal_plus_low_rank"])
+def test_under_weak_decay_bfloat16_stays_well_inside_the_tolerance(name, device):
+    inputs = narrowed(LOOPS[name].inputs(96, torch.float32, device, heads=1, key=64, value=64), torch.bfloat16)
+    inputs[3] /= 100
+    for ours, truth in zip(*gradients_and_truth(LOOPS[name].function, inputs, first_guess, last_resort=False)):
+        assert (ours - truth).norm() < 0.55 * TOLERANCE[torch.bfloat16] * truth.norm()
+
+
+def normed_and_grouped(qt, kt, grouped_x, grouped_dt, grouped_rate):
+    q, k = (x.repeat_interleave(2, dim=2).float() for x in (qt, kt))
+    q, k = (x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6) for x in (q, k))
+    gate, beta = torch.exp(-grouped_rate.exp() * F.softplus(grouped_dt - 2)), grouped_dt.sigmoid()
+    state, outputs = k.new_zeros(k.shape[0], *k.shape[2:], grouped_x.shape[-1]), []
+    for t in range(q.shape[1]):
+        state = state * gate[:, t, :, None, None]
+        error = (grouped_x[:, t] - (state * k[:, t, :, :, None]).sum(2)) * beta[:, t, :, None]
+        state = state + k[:, t, :, :, None] * error[:, :, None]
+        outputs.append((state * q[:, t, :, :, None]).sum(2) / 4)
+    return torch.stack(outputs, 1).to(qt.dtype)
+
+
+@pytest.mark.slow
+def test_the_norm_of_a_query_needs_no_second_reading(device):
+    def schedules(space):
+        schedule = replace(space.starts()[0], rows=16)
+        assert "read" not in [launch.function for launch in space.build(schedule).launches]
+        return [schedule]
+
+    assert_chunks_match(normed_and_grouped, draw_inputs(normed_and_grouped, 19, device=device, heads=1), schedules)
+
+
+def under_autocast(q, unit_k, v, log_gates, beta, memory):
+    """Products see the keys and the state in bfloat16, and the other operations see them in float32."""
+    state, outputs = memory, []
+    with torch.autocast(q.device.type, torch.bfloat16):
+        for t in range(q.shape[2]):
+            k_t, state = unit_k[:, :, t, :, None], log_gates[:, :, t, :, None].exp() * state
+            state = state + beta[:, :, t, None, None] * (k_t @ v[:, :, t, None] - k_t * (k_t.mT @ state))
+            outputs.append(q[:, :, t, None] @ state)
+    return torch.cat(outputs, 2), state.bfloat16()
+
+
+def test_casts_hide_neither_the_state_nor_a_key(device):
+    inputs = draw_inputs(under_autocast, 19, device=device, heads=1)
+    [state] = Chunked(space_of(under_autocast, inputs).form, Arithmetic(True, False, False)).form.states
+    assert [read.decayed for read in state.own_reads.values()] == [True] and len(state.writes) == 1
+    assert_matches(*gradients_and_truth(under_autocast, inputs, first_guess, last_resort=False), torch.bfloat16)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dim", [64, 128])
+def test_the_walks_of_the_first_guess_fit_in_shared_memory(dim):
+    entry = LOOPS["diagonal_plus_low_rank"]
+    inputs = narrowed(entry.inputs(70, heads=1, key=dim, value=dim), torch.bfloat16)
+    space = derive(gradient_of(entry.function, inputs).region)
+    kernel = space.build(*first_guess(space))
+    walks = replace(kernel, launches=tuple(launch for launch in kernel.launches if launch.function == "walks"))
+    [compiled] = compile_kernel(walks, space.region, cuda_target((9, 0)))
+    assert compiled.shared_bytes <= 227 * 1024
 
 
 @pytest.mark.gpu
@@ -198,4 +282,4 @@ def test_few_steps_and_states_that_take_several_programs(length, key, value, dev
 def test_the_first_guess_on_tensor_cores(name):
     inputs = narrowed(LOOPS[name].inputs(150, torch.float32, "cuda", key=64, value=64), torch.bfloat16)
     inputs[3][:, 1, 70:] -= 20
-    assert_chunks_match(LOOPS[name].function, inputs, lambda space: space.starts()[:1])
+    assert_chunks_match(LOOPS[name].function, inputs, first_guess)

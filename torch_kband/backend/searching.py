@@ -42,10 +42,12 @@ class LlmTrouble(Exception):
 def other_lengths(space: RegionSpace, device: torch.device) -> tuple[Region, ...]:
     """The region at ragged lengths, where the same kernel is derived for it."""
     schedule, found = space.starts()[0], []
+    inner = space.inner_schedules(schedule)  # their guesses follow the length, but any of them serves every length
+    own = space.build_alike(schedule, inner)
     for length in [length for length in _RAGGED_LENGTHS if length < space.length] or [space.length + 3]:
         try:
             other = resized(space.region, space.stretched(length), device)
-            if other and derive(other).build(schedule) == space.build(schedule):
+            if other and derive(other).build_alike(schedule, inner) == own:
                 found.append(other)
         except Unsupported:
             continue

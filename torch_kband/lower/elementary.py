@@ -23,6 +23,14 @@ def exp(tiles: Builder, x: Value, factor: float = 1.0) -> Value:
     return tiles("exp2", scaled(tiles, factor * LOG2_E, x))
 
 
+def bfloat16_pieces(tiles: Builder, x: Value, count: int) -> list[Value]:
+    """They add up to x, 8 bits each, the smallest first. Rounding by a cast and back would be as slow as an exp."""
+    if count == 1:
+        return [tiles.cast(x, "bfloat16")]
+    high = tiles("leading_half", x)
+    return [*bfloat16_pieces(tiles, tiles("sub", x, high), count - 1), tiles.cast(high, "bfloat16")]
+
+
 def prompt_tanh(tiles: Builder, x: Value) -> Value:
     """For 16 bits, with more operations than `function` takes but fewer that wait for one another."""
     size = tiles("abs", x)

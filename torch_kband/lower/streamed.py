@@ -8,6 +8,7 @@ from itertools import groupby
 from torch_kband.formula import build
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.nodes import IDENTITY, Const, Expr, Index, Op, Reduce, Scan
+from torch_kband.formula.quadratics import with_squares
 from torch_kband.lower import elementary, stages
 from torch_kband.lower.columns import Blocks, Stretch, needs_survey, write_survey
 from torch_kband.lower.frame import CHANNEL, COLUMN, ROW, Frame, Place, State, block_of, fixed_width
@@ -92,6 +93,7 @@ def accumulate(frame: Frame, sweep: Sweep, weight: Expr, onto: Value) -> Value:
 
 def write(draft: KernelDraft, shape: Pairwise, schedule: Schedule, name: str = "streamed") -> None:
     write_stages(draft, shape)
+    shape = replace(shape, sweeps=tuple(replace(x, weight=with_squares(x.weight)) for x in shape.sweeps))
     shape = with_loaded_columns(OperandBuffers(draft, shape.batch, name), shape)
     trips = [(sweeps, find_blocks(draft, shape, sweeps, schedule)) for sweeps in passes(shape)]
 
@@ -164,15 +166,26 @@ def any_starved(frame: Frame, row: Index, guards: Iterable[Expr]) -> Value:
     return frame.tiles("lt", 0.0, frame.tiles.reduce("max", flags, frame.axis(row)))
 
 
-def sums_by_dot(tiles: Builder, terms: Value, axis: Axis, reverse: bool, inclusive: bool = True) -> Value:
-    """Running sums along a matrix, as products with a triangle of ones."""
+def earlier_sums(
+    tiles: Builder, terms: Value, axis: Axis, reverse: bool, pieces: int, onto: Value | None = None
+) -> Value:
+    """`onto` plus the sum of the terms before each entry of a matrix, as products with a triangle of ones."""
     target = Axis(axis.rank, f"{axis.name}_to", axis.size)
-    reached = tiles("add" if reverse else "sub", tiles.lanes(target), int(not inclusive))
-    reaches = tiles("ge" if reverse else "le", tiles.lanes(axis), reached)
-    ones = named(tiles.cast(tiles("where", reaches, 1.0, 0.0), "bfloat16"), "triangle")
-    high = tiles.cast(terms, "bfloat16")  # two halves keep 16 bits of each term
-    low = tiles.cast(tiles("sub", terms, tiles.cast(high, "float32")), "bfloat16")
-    return tiles.relabel(tiles.dot(high, ones, axis, None, tiles.dot(low, ones, axis, None)), terms.axes)
+    lanes = tiles.lanes(axis), tiles.lanes(target)
+    is_earlier = tiles("lt", *(lanes[::-1] if reverse else lanes))
+    ones = named(tiles.cast(tiles("where", is_earlier, 1.0, 0.0), "bfloat16"), "triangle")
+    total = onto and tiles.renamed(onto, {axis: target})
+    for piece in elementary.bfloat16_pieces(tiles, terms, pieces):
+        total = tiles.dot(piece, ones, axis, None, total)
+    assert total
+    return tiles.relabel(total, terms.axes)
+
+
+def running_sums(tiles: Builder, terms: Value, axis: Axis, reverse: bool, carry: Value, by_dot: bool) -> Value:
+    """An entry's own term is never rounded, since formulas subtract it again."""
+    if by_dot:
+        return earlier_sums(tiles, terms, axis, reverse, 2, tiles("add", terms, carry))
+    return tiles("add", tiles.scan("sum", terms, axis, reverse), carry)
 
 
 class Pass:
@@ -238,8 +251,6 @@ class Pass:
         if running.op == "prod":
             within = tiles.scan("prod", terms, axis, running.reverse)
             return stages.advance(tiles, "prod", within, axis, running.reverse, carry)
-        if self.schedule.scan_by_dot and len(terms.axes) == 2 and can_scan_by_dot(running):
-            within = sums_by_dot(tiles, terms, axis, running.reverse)
-        else:
-            within = tiles.scan("sum", terms, axis, running.reverse)
-        return tiles("add", within, carry), tiles("add", carry, tiles.reduce("sum", terms, axis))
+        by_dot = self.schedule.scan_by_dot and len(terms.axes) == 2 and can_scan_by_dot(running)
+        values = running_sums(tiles, terms, axis, running.reverse, carry, by_dot)
+        return values, tiles("add", carry, tiles.reduce("sum", terms, axis))

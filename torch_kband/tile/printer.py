@@ -202,6 +202,9 @@ class _Printer:
                 return f"tl.associative_scan(({', '.join(args)}), {dim}, {combiner.function.name})"
             case "saturated", _:
                 return f"tl.clamp({args[0]}, {_literal(-3.4e38)}, {_literal(3.4e38)}, tl.PropagateNan.ALL)"
+            case "leading_half", _:
+                bits = f"{self._text(value.args[0], _ATOM)}.to(tl.int32, bitcast=True)"
+                return f"({bits} & -65536).to(tl.float32, bitcast=True)"
             case "transpose", _:
                 return f"tl.trans({args[0]})"
             case "dot", str(precision):

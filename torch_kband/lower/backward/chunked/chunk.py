@@ -12,6 +12,7 @@ from torch_kband.lower.factorise import Recurrent, Term
 from torch_kband.lower.frame import COLUMN, ROW, Frame, Place, State, block_of
 from torch_kband.lower.memory import Memory
 from torch_kband.lower.pairwise import Sweep
+from torch_kband.lower.precision import Operands
 from torch_kband.lower.streamed import accumulate
 from torch_kband.tile.adjoint import Edge
 from torch_kband.tile.program import Axis, Value
@@ -28,6 +29,19 @@ class ChunkFrame(Taping):
             return value
         valid = (place.valid for other, place in self.places.items() if other in others)
         return self.tiles.masked(self.tiles.all_of(*valid), value, 0.0)
+
+    def contract(self, left: Value, right: Value, axis: Axis, operands: Operands, onto: Value | None = None) -> Value:
+        """Weights go in with what their rounding loses: the gradients through a sum and its normaliser nearly cancel.
+
+        Where no gradient reads the sum itself, nothing is left of this.
+        """
+        tiles, are_weights = self.tiles, [each.rank for each in left.axes] == [ROW, COLUMN]
+        if are_weights and operands.dtype != "float32" and len({*left.axes, *right.axes}) == 3:
+            lost = tiles("sub", left, tiles.cast(tiles.cast(left, operands.dtype), "float32"))
+            onto = super().contract(
+                tiles.stop(lost), tiles.stop(tiles.cast(right, operands.dtype)), axis, operands, onto
+            )
+        return super().contract(left, right, axis, operands, onto)
 
 
 def level_has_gradient(sweep: Sweep, term: Term) -> bool:

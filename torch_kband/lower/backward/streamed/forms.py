@@ -8,6 +8,7 @@ from functools import cache
 from torch_kband.formula import build, integers, rewrite
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.nodes import Const, Expr, Index, Load, Named, Op, Output, Reduce
+from torch_kband.formula.quadratics import with_squares
 from torch_kband.lower.pairwise import Pairwise, Running
 
 MAX_UNROLLED = 8
@@ -21,7 +22,7 @@ def prepared(shape: Pairwise) -> Pairwise:
     shape = _without_products(_by_row(shape))
     shape = replace(shape, outputs=tuple(Output(x.target, _without_idle_shifts(x.value)) for x in shape.outputs))
     columns = {sweep.column for sweep in shape.sweeps}
-    shape = _changed(shape, lambda expr: _unrolled(expr, shape.row, columns))
+    shape = _changed(shape, lambda expr: with_squares(_unrolled(expr, shape.row, columns)))
     if any(sweep.value and sweep.value.names() for sweep in shape.sweeps):
         raise Unsupported("the values that are summed depend on other sums over the columns")
     return shape

@@ -20,11 +20,15 @@ from torch_kband.lower.writer import KernelDraft
 
 _STARTS = (
     FIRST,
-    replace(FIRST, two_trips=True, side_columns=32, side_registers=168),
-    replace(FIRST, max_registers=168, side_registers=168),
+    replace(FIRST, two_trips=True, side_columns=32),
+    replace(FIRST, columns=32, stages=4, max_registers=168, side_columns=32, side_stages=4, side_registers=168),
     replace(FIRST, rows=128, warps=8, side_rows=128, side_warps=8),
-    replace(FIRST, columns=32, max_registers=168, side_columns=32, side_registers=128),
-    replace(FIRST, rows=128, warps=8, two_trips=True, side_rows=128, side_columns=32),
+)
+# A running sum and its slope keep several more tiles live.
+_RUNNING_STARTS = (
+    replace(FIRST, columns=32, side_columns=32),
+    replace(FIRST, columns=32, stages=2, max_registers=168, side_columns=16),
+    replace(FIRST, columns=16, max_registers=168, side_columns=16, side_registers=168),
 )
 
 
@@ -39,7 +43,10 @@ class StreamedBackward:
     def starts(self) -> list[Schedule]:
         shape = self._loss.shape
         survey = survey_pays(shape, self._surveyed)
-        schedules = [replace(start, survey=survey, scan_by_dot="scan_by_dot" in self.choices()) for start in _STARTS]
+        starts = _RUNNING_STARTS if shape.running else _STARTS
+        if len(shape.sweeps) == 1 and not shape.running:  # so few values are live that a third program fits on an SM
+            starts = (replace(FIRST, side_registers=168), *starts)
+        schedules = [replace(start, survey=survey, scan_by_dot="scan_by_dot" in self.choices()) for start in starts]
         if self._surveyed:
             schedules.append(replace(schedules[0], survey=not survey))
         if not can_ride(shape):

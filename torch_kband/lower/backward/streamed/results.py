@@ -19,7 +19,7 @@ from torch_kband.lower.backward.streamed.task import Task, blocks_apart, finish,
 from torch_kband.lower.backward.tape import Taping
 from torch_kband.lower.columns import Stretch
 from torch_kband.lower.frame import Frame, State
-from torch_kband.lower.pairwise import Pairwise, Sweep
+from torch_kband.lower.pairwise import Pairwise, Sweep, finite_or_zero
 from torch_kband.lower.schedule import Schedule
 from torch_kband.lower.streamed import Pass, Simplify, block_frame, find_blocks, passes, with_loaded_columns
 from torch_kband.lower.writer import Writer
@@ -100,9 +100,10 @@ def write_results(task: Task, schedule: Schedule, reached: Collection[Expr], rid
     for sweep in (sweep for sweep in own if sweep.result in cotangents):
         task.add_cotangent(sweep.result, _kept_cotangent(task, frame, sweep, cotangents[sweep.result]))
     read = {x for expr in (*(s.weight for s in shape.sweeps), *(r.term for r in shape.running)) for x in expr.names()}
-    results = [sweep.result for sweep in shape.sweeps if sweep.result in read or sweep.op == "max"]
+    results: dict[Expr, str] = {x.result: x.result.name for x in shape.sweeps if x.result in read or x.op == "max"}
+    results |= {finite_or_zero(build.apply("stop", x.peak)): "shift" for x in shape.sweeps if x.peak}
     kept = Kept(
-        {result: task.keep(frame, f"row_{result.name}", frame(result)) for result in results},
+        {result: task.keep(frame, f"row_{stem}", frame(result)) for result, stem in results.items()},
         {x.result: _kept_shares(task, frame, x, *ties[x.result]) for x in own if x.result in ties},
     )
     what = "their cotangents, and its gradients" if ride else "and their cotangents"
@@ -164,6 +165,7 @@ class _Trip(Pass):
     ) -> None:
         super().__init__(frame, shape, sweeps, schedule)
         self.riders = [(sweep, rider) for sweep in sweeps for rider in riders if rider.sweep is sweep.result]
+        self.summed = {rider.sweep for rider in riders if rider.term.dot}
 
     def run(self, stretches: Sequence[Stretch], guards: Sequence[Expr]) -> Frame:
         return super().run(stretches if self.running else sums.edges_first(stretches), guards)
@@ -182,5 +184,7 @@ class _Trip(Pass):
             onto = self._faded(frame, sweep, before, before[name])
             if sweep.op == "max":
                 onto = tiles("where", tiles("eq", before[peak], after[peak]), onto, 0.0)
-            after[name] = sums.add_tile(frame, rider.term, self.row, self.column, simplify, onto)
+            # The riders of a sum and of its normaliser cancel in a row with few entries, which lie in masked tiles.
+            is_fine = len(self.summed) > 1 and frame.places[self.column].valid is not None
+            after[name] = sums.add_tile(frame, rider.term, self.row, self.column, simplify, onto, is_fine)
         return frame, after

@@ -8,14 +8,16 @@ import math
 from dataclasses import dataclass
 
 from torch_kband.formula import build, integers
-from torch_kband.formula.nodes import Expr, Index, Load
+from torch_kband.formula.nodes import Expr, Index, Load, Named
 from torch_kband.lower.backward.streamed.flow import Flow
 from torch_kband.lower.backward.streamed.task import Task, store
-from torch_kband.lower.frame import Frame, Place, State
+from torch_kband.lower.frame import ROW, Frame, Place, State
 from torch_kband.lower.mask import Band
-from torch_kband.lower.streamed import Simplify, can_scan_by_dot, goes_backwards, sums_by_dot
-from torch_kband.tile.builder import named
+from torch_kband.lower.streamed import Simplify, can_scan_by_dot, earlier_sums, goes_backwards, running_sums
+from torch_kband.tile.builder import Builder, named
 from torch_kband.tile.program import Value
+
+_RESIDUE = 2.0**-21
 
 
 def start(frame: Frame, flow: Flow) -> State:
@@ -30,21 +32,31 @@ def step(frame: Frame, flow: Flow, simplify: Simplify, before: State, by_dot: bo
     tiles, axis, reverse, after = frame.tiles, frame.axis(flow.column), goes_backwards(flow.running), dict(before)
     for running in flow.running:
         name, terms = running.result.name, frame.padded(simplify(running.term), flow.column, 0.0, also=[flow.row])
-        if by_dot and can_scan_by_dot(running):
-            within = sums_by_dot(tiles, terms, axis, reverse)
-        else:
-            within = tiles.scan("sum", terms, axis, reverse)
-        frame = frame.knowing({running.result: named(tiles("add", within, before[name]), "prefix")})
+        values = running_sums(tiles, terms, axis, reverse, before[name], by_dot and can_scan_by_dot(running))
+        frame = frame.knowing({running.result: named(values, "prefix")})
         after[name] = tiles("add", before[name], tiles.reduce("sum", terms, axis))
     for slope, cotangent in flow.arriving.items():
         left, terms = before[slope.name], frame.padded(simplify(cotangent), flow.column, 0.0, also=[flow.row])
-        if by_dot:
-            gone = sums_by_dot(tiles, terms, axis, reverse, inclusive=False)
-        else:
-            gone = tiles("sub", tiles.scan("sum", terms, axis, reverse), terms)
-        frame = frame.knowing({slope: named(tiles("sub", tiles.cast(left, "float32"), gone), "remaining")})
         after[slope.name] = tiles("sub", left, tiles.cast(tiles.reduce("sum", terms, axis), left.dtype))
+        if by_dot and axis.rank == ROW:  # a turned tile's sum would have to cross warps. Three pieces are exact
+            remaining = tiles("sub", left, earlier_sums(tiles, terms, axis, reverse, pieces=3))
+        else:
+            beyond = _without_residue(tiles, after[slope.name], before.get(total_of(slope)))
+            remaining = running_sums(tiles, terms, axis, not reverse, beyond, by_dot)
+        frame = frame.knowing({slope: named(remaining, "remaining")})
     return frame, after
+
+
+def total_of(slope: Named) -> str:
+    return f"{slope.name}_total"
+
+
+def _without_residue(tiles: Builder, left: Value, total: Value | None) -> Value:
+    """Two trips may round a term differently, and the difference would reach every later column of the row."""
+    left = tiles.cast(left, "float32")
+    if total is None:
+        return left
+    return tiles("where", tiles("lt", tiles("abs", left), tiles("mul", _RESIDUE, tiles("abs", total))), 0.0, left)
 
 
 @dataclass
@@ -62,10 +74,9 @@ class Checkpoints:
 
     @classmethod
     def of(cls, task: Task, flow: Flow, segments: int, block: int) -> "Checkpoints":
-        segment, slopes = Index("segment", segments), [slope.name for slope in flow.arriving]
-        names = [*(running.result.name for running in flow.running), *slopes]
-        states = {name: task.buffer(f"{name}_at", segment, flow.row) for name in names}
-        return cls(flow, segment, block, states, {name: task.buffer(f"{name}_total", flow.row) for name in slopes})
+        segment, carried = Index("segment", segments), [*(each.result for each in flow.running), *flow.arriving]
+        states = {x.name: task.buffer(f"{x.name}_at", segment, flow.row) for x in carried}
+        return cls(flow, segment, block, states, {x.name: task.buffer(total_of(x), flow.row) for x in flow.arriving})
 
     def _blocks(self, frame: Frame) -> Value:
         """In a segment."""

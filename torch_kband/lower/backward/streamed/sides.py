@@ -102,8 +102,9 @@ def _sum_along_rows(frame: Frame, numbers: Mapping[Index, Value], side: Side, by
 
     for slope in flow.arriving:  # a trip for each total
         start[slope.name] = frame.tiles("sub", 0.0, side.sweep(frame, numbers, start, count_down)[slope.name])
+        total = start[running.total_of(slope)] = frame.tiles.cast(start[slope.name], "float32")
         if checkpoints:
-            store(frame, checkpoints.totals[slope.name], start[slope.name])
+            store(frame, checkpoints.totals[slope.name], total)
     return side.sweep(frame, numbers, start | side.start(frame), tile)
 
 

@@ -1,12 +1,14 @@
 """The sums of a flow's terms, tile by tile, and their way into the tape."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from torch_kband.formula import rewrite
 from torch_kband.formula.nodes import Expr, Index, Reduce
 from torch_kband.lower.backward.streamed.flow import Term
 from torch_kband.lower.backward.tape import Taping
 from torch_kband.lower.columns import Stretch
+from torch_kband.lower.elementary import bfloat16_pieces
 from torch_kband.lower.frame import Frame, Place, State, dot_sides
 from torch_kband.lower.streamed import Simplify
 from torch_kband.tile.builder import named
@@ -46,7 +48,10 @@ def empty_sum(frame: Frame, term: Term, held: Index) -> Value:
     return frame.tiles.broadcast(0.0, frame.axes({held, feature}))
 
 
-def add_tile(frame: Frame, term: Term, held: Index, visited: Index, simplify: Simplify, onto: Value) -> Value:
+def add_tile(
+    frame: Frame, term: Term, held: Index, visited: Index, simplify: Simplify, onto: Value, is_fine: bool = False
+) -> Value:
+    """If `is_fine`, the weights keep at least 16 bits on their way into a product."""
     tiles, axis, weight = frame.tiles, frame.axis(visited), simplify(term.weight)
 
     def weights(frame: Frame) -> Value:
@@ -62,7 +67,13 @@ def add_tile(frame: Frame, term: Term, held: Index, visited: Index, simplify: Si
         assert sides
         operand = sides[order.index(visited)]
         operands = frame.arithmetic.operands(operand, unbounded=True)
-        return frame.contract(weights(frame), wide.padded(operand, visited, 0.0), axis, operands, onto)
+        left, right = weights(frame), wide.padded(operand, visited, 0.0)
+        if is_fine and operands.dtype == "bfloat16":
+            rest, left = bfloat16_pieces(tiles, left, 2)
+            onto = frame.contract(rest, right, axis, operands, onto)
+        elif is_fine and operands.precision == "tf32":
+            operands = replace(operands, precision="tf32x3")
+        return frame.contract(left, right, axis, operands, onto)
 
     def step(counter: Value, state: State) -> State:
         part = tiles.reduce("sum", weights(frame.at(feature, Place(counter))), axis)
