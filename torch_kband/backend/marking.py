@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling  # by name, or Dynamo guards in Python that our `torch` is the user's
 
-_REAL = "_kband_tested_with_real"
 _by_name: dict[str, tuple[Any, Any, Callable[..., Any]]] = {}
 
 
@@ -48,20 +47,6 @@ def __getattr__(name: str) -> Any:
         return _by_name[name][2]
     fn, *twin = (pkgutil.resolve_name(part.replace("/", ".")) for part in name.split("="))
     return mark(fn, twin[0] if twin else None)
-
-
-def tested_with_real(*attributes: str) -> Callable[[Any], Any]:
-    """For a twin that relies on how these tensors of a module go together. Its test does not draw them anew."""
-
-    def note(twin: Any) -> Any:
-        setattr(twin, _REAL, attributes)
-        return twin
-
-    return note
-
-
-def real_attributes(twin: Any) -> tuple[str, ...]:
-    return getattr(twin, _REAL, ())
 
 
 def is_wrapper(code: CodeType) -> bool:

@@ -68,7 +68,7 @@ def operator_of(
         # Autograd's own backward pass needs no second forward pass, so elsewhere this pair cannot win.
         if lost or (halves.device.type == "cuda" and not recomputes):
             raise lost or Kept(Cause.NEEDS_GRADIENTS, f"its backward pass {second.report.reason}")
-        backward = halves.plain(gradient.region)
+        backward, second.kernel = halves.plain(gradient.region), None  # one may have been found, and not load
     elif not recomputes:
         _check_race(attempt.report, second.report)
     if lost:

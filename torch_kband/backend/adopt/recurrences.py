@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_kband.backend.marking import tested_with_real
+from torch_kband.backend.ops.promises import Promise
 
 
 def _unit(x: Tensor) -> Tensor:
@@ -27,6 +27,7 @@ def _start(given: Tensor | None, like: Tensor, *shape: int) -> Tensor:
     return like.new_zeros(shape, dtype=torch.float32) if given is None else given.float()
 
 
+@Promise(any_length=True)
 def delta_rule(
     query: Tensor,
     key: Tensor,
@@ -55,6 +56,7 @@ def delta_rule(
     return torch.stack(rows, 1).to(query.dtype), state if output_final_state else None
 
 
+@Promise(any_length=True)
 def channel_scan(
     hidden_states: Tensor,
     dt: Tensor,
@@ -82,6 +84,7 @@ def channel_scan(
     return (out, state) if return_last_state else out
 
 
+@Promise(any_length=True)
 def head_scan(
     hidden_states: Tensor,
     dt: Tensor,
@@ -147,7 +150,7 @@ def matrix_memory(
     return out, (memory.to(dtype), total.to(dtype), peak.to(dtype))
 
 
-@tested_with_real("slope_rate", "query_decay", "key_decay", "diagonal_decay")  # the last three are powers of the first
+@Promise(real=("slope_rate", "query_decay", "key_decay", "diagonal_decay"))  # the tables follow from the rate
 def fading_attention(
     self: Any, hidden_states: Tensor, position_embeddings: Any, attention_mask: Tensor | None
 ) -> tuple[Tensor, Tensor]:

@@ -134,6 +134,7 @@ class LoopStage:
             options = cores(flow, position, staged.taken)
             with self.ledger.attempt(site.line) as attempt:
                 self._check_worth(loop, options[-1].region, device)
+                self._verify(site)
                 outline = staged.outline(core := self._choose(options, device))
                 real = partial(_core_inputs, inputs, staged.flow_at(staged.traced), core, device)
                 halves = SizedHalves(self.ledger, device, outline, real, partial(self._share, site, outline.traced))

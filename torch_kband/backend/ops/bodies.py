@@ -19,6 +19,7 @@ from torch_kband.region.graph import Region
 if TYPE_CHECKING:
     from torch_kband.backend.dynamic.recordings import Recordings
 
+Verify = Callable[[Sequence[Any], Mapping[str, Any]], None]
 _SCANS: dict[str, Callable[..., Any]] = {"scan": scans.scan, "associative_scan": scans.associative_scan}
 
 
@@ -28,7 +29,7 @@ class Body:
     function: Callable[..., Any]
     line: str  # the user's "file:number: code"
     # Given real arguments, raises `Kept` if `function` is a twin that differs from what the node runs.
-    verify: Callable[[Sequence[Any], Mapping[str, Any]], None] | None = None
+    verify: Verify | None = None
     program: Region | None = None  # `function` rolled already: its inputs are the node's arguments, in order
     is_marked: bool = False  # the node is kband's own, and Inductor would have compiled the function
     reads: Reads | None = None  # of a custom op: what its body reads, all of which is guarded

@@ -113,6 +113,7 @@ class Call:
     live: dict[Path, Callable[[], Any]] = field(default_factory=dict)
     numbers: dict[Path, int] = field(default_factory=dict)  # arguments that follow from free sizes
     sandbox: type[Sandbox] = Sandbox
+    compiled: Path = ORIGINAL  # the function that kernels are derived from
 
     def live_tensors(self) -> dict[int, torch.Tensor]:
         """Those of the flat list that a live original may fetch by itself."""

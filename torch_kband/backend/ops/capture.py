@@ -16,10 +16,10 @@ from torch.utils._pytree import tree_unflatten
 from torch_kband.backend import dynamo
 from torch_kband.backend.dynamic.operands import Operands, Studies
 from torch_kband.backend.dynamic.recordings import Recordings
-from torch_kband.backend.marking import real_attributes
 from torch_kband.backend.ops import bodies, opaque
 from torch_kband.backend.ops.calls import ORIGINAL, TWIN, Call, Layout, Modes, Output, layout_of
 from torch_kband.backend.ops.frames import Frame, Operand, RestartAnalysis, comptime
+from torch_kband.backend.ops.promises import promise_of
 from torch_kband.backend.ops.reads import Checklist, Path, Reads, Unfollowable
 from torch_kband.backend.ops.rehearsal import check_original, gradient_flow, real_layout
 from torch_kband.backend.ops.sandbox import SideEffect
@@ -45,6 +45,7 @@ class _Outcome:
     operator: Any = None  # None where there is no long loop
     detached: frozenset[int] = frozenset()  # the leaves of the result that must get no gradient
     is_twin: bool = False
+    check: bodies.Verify | None = None  # of a twin, at the traced sizes
     loops: tuple[Loop, ...] = ()
     studies: Studies = field(default_factory=Studies)  # with free sizes
     freed: dict[Recordings, "_Outcome"] = field(default_factory=dict)
@@ -96,7 +97,8 @@ def _capture(frame: Frame, line: str) -> None:
     reads = outcome.call.reads
     values = reads.read_again(root)
     operands = _operands(frame, reads, values)[0] if values else []
-    may_be_free = not outcome.is_twin and any(dynamo.is_symbolic(x.node) for x in operands)
+    is_general = not outcome.is_twin or (outcome.operator is not None and promise_of(root[1]).any_length)
+    may_be_free = is_general and any(dynamo.is_symbolic(x.node) for x in operands)
     if outcome.operator is None and not (outcome.is_twin or may_be_free):
         return  # Inductor fuses it, and kband's other finders see it
     if values is None:
@@ -123,7 +125,7 @@ def _capture(frame: Frame, line: str) -> None:
 
 def _freed(outcome: _Outcome, recordings: Recordings, line: str) -> _Outcome:
     operator = recordings.operator()
-    bodies.register(operator, bodies.Body(recordings.run, line, is_marked=True, recordings=recordings))
+    bodies.register(operator, bodies.Body(recordings.run, line, outcome.check, is_marked=True, recordings=recordings))
     return replace(outcome, layout=recordings.layout, operator=operator, detached=recordings.flow[2])
 
 
@@ -165,9 +167,12 @@ def _study(frame: Frame, root: Any, line: str, which: Path) -> _Outcome:
     reads = Reads(root)
     for path in (TWIN, *frame.argument_tensors):
         reads.at(path)
-    call = Call(reads, Modes((), None))
+    call = Call(reads, Modes((), None), compiled=which)
     if which == TWIN:
         _follow_original(frame, call)
+        if promise_of(root[1]).any_length:  # at another length it may read what it did not read here
+            reads.pin(ORIGINAL)
+            call.live[ORIGINAL] = reads.pinned[ORIGINAL]
     program, layout, operands = _discover(frame, call, which)
     needs_gradients = torch.is_grad_enabled() and any(x.example.requires_grad for x in operands)
     if layout.has_views and (program.loops or which == TWIN):
@@ -187,7 +192,7 @@ def _study(frame: Frame, root: Any, line: str, which: Path) -> _Outcome:
         both = (
             TwinGradients(partial(flat, TWIN), original, program.inputs, devices, active) if needs_gradients else None
         )
-        names = real_attributes(root[1])
+        names = promise_of(root[1]).real
         kept = {n: reads.real[path].detach() for path, n in call.slots.items() if path[-1] in names}
         verify = partial(verify_twin, program, original, devices, lambda: kept | call.live_tensors(), gradients=both)
         if not program.loops:
@@ -204,7 +209,7 @@ def _study(frame: Frame, root: Any, line: str, which: Path) -> _Outcome:
     operator = opaque.define(partial(flat, ORIGINAL), signature, program.key)
     check = verify and (lambda args, _: verify([None if dynamo.is_fake(x) else x for x in args]))
     bodies.register(operator, bodies.Body(partial(flat, which), line, check, program, is_marked=True))
-    return replace(outcome, operator=operator, loops=tuple(program.loops))
+    return replace(outcome, operator=operator, check=check, loops=tuple(program.loops))
 
 
 def _discover(frame: Frame, call: Call, which: Path) -> tuple[Region, Layout, list[Operand]]:
