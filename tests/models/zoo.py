@@ -13,14 +13,14 @@ _DELTA = _ATTENTION | dict(
 _HYBRID = dict(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
 _HEADS = dict(mamba_n_heads=4, mamba_d_head=16, mamba_d_state=16, mamba_n_groups=2, mamba_chunk_size=8)
 _EXPERTS = dict(num_local_experts=2, num_experts_per_tok=2, experts_implementation="batched_mm")
-_SHARED_ATTENTION = dict(num_hidden_layers=2, tie_word_embeddings=False, layers_block_type=["linear_attention", "hybrid"])
+_ONE_SHARED = dict(num_hidden_layers=2, tie_word_embeddings=False, layers_block_type=["linear_attention", "hybrid"])
 
 RELATIVES = {
     "qwen3_5": ("Qwen3_5Text", _DELTA | _HYBRID),
     "olmo_hybrid": ("OlmoHybrid", _DELTA | _HYBRID),
     "falcon_mamba": ("FalconMamba", _BASE),
     "jamba": ("Jamba", _ATTENTION | dict(num_hidden_layers=2, attn_layer_period=2, attn_layer_offset=1, num_experts=1)),
-    "zamba": ("Zamba", _ATTENTION | _SHARED_ATTENTION),
+    "zamba": ("Zamba", _ATTENTION | _ONE_SHARED),
     "bamba": ("Bamba", _ATTENTION | _HEADS | dict(num_hidden_layers=2, attn_layer_indices=[1])),
     "falcon_h1": ("FalconH1", _ATTENTION | _HEADS | dict(mamba_d_ssm=64)),
     "minimax": ("MiniMax", _ATTENTION | _HYBRID | _EXPERTS | dict(head_dim=16, block_size=8)),
