@@ -39,7 +39,7 @@ def _payload(data: bytes, page: bytes, cell: int, size: int) -> bytes:
         return page[at : at + length]
     here = least + (length - least) % (size - 4)
     here = here if here <= most else least
-    parts, (following,), seen = [page[at : at + here]], struct.unpack_from(">I", page, at + here), set()
+    parts, (following,), seen = [page[at : at + here]], struct.unpack_from(">I", page, at + here), set[int]()
     while following and following not in seen and here + len(seen) * (size - 4) < length:
         seen.add(following)
         start = (following - 1) * size

@@ -26,7 +26,8 @@ _KEPT_SHARE = 0.1  # of the memory may hold references that only a verdict needs
 
 
 class Judged(Protocol):
-    informative: bool
+    @property
+    def informative(self) -> bool: ...
 
     def check(self, output: torch.Tensor) -> float: ...
 

@@ -18,8 +18,9 @@ _MIXER_LIKE = re.compile(r"Mixer$|Delta(Net|Attention)|L(inear|ightning)Attentio
 def adopt_model(model: nn.Module) -> None:
     _check(model)
     for module in model.modules():
+        cls: type = type(module)
         # A method that is set on the object, as by accelerate's hooks, hides that of any class.
-        if not _is_adopted(module) and "forward" not in vars(module) and (adopted := _subclass(type(module))):
+        if not _is_adopted(module) and "forward" not in vars(module) and (adopted := _subclass(cls)):
             module.__class__ = adopted
     if problem := _unrecognised(model):
         warnings.warn(f"kband: adopt {problem}", KbandWarning, stacklevel=3)
@@ -70,9 +71,9 @@ def _looks_like_a_mixer(module: nn.Module) -> bool:
 
 
 def _unrecognised(model: nn.Module) -> str | None:
-    left = {}
+    left: dict[str, None] = {}
     for module in model.modules():
-        cls = type(module)
+        cls: type = type(module)
         if not _is_adopted(module) and _subclass(cls):
             left[f"{cls.__name__}, whose forward was replaced on the object"] = None
         elif _looks_like_a_mixer(module) and not any(map(_is_adopted, module.modules())):

@@ -51,7 +51,7 @@ class TwinGradients:
         if (length := forward.loops[0].length) < 3 * _SHORT:
             return None
         short = resized(forward, {length: _SHORT + length % _SHORT}, self.devices[0])
-        return short and replace(self, specs=short.inputs)
+        return replace(self, specs=short.inputs) if short else None
 
     def tells(self, drawer: Drawer, draw: Draw, inputs: list[torch.Tensor]) -> bool:
         """Whether these inputs could have shown a difference. Raises `Kept` if they do.

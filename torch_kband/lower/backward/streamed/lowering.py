@@ -43,7 +43,7 @@ class StreamedBackward:
     def starts(self) -> list[Schedule]:
         shape = self._loss.shape
         survey = survey_pays(shape, self._surveyed)
-        starts = _RUNNING_STARTS if shape.running else _STARTS
+        starts: tuple[Schedule, ...] = _RUNNING_STARTS if shape.running else _STARTS
         if len(shape.sweeps) == 1 and not shape.running:  # so few values are live that a third program fits on an SM
             starts = (replace(FIRST, side_registers=168), *starts)
         schedules = [replace(start, survey=survey, scan_by_dot="scan_by_dot" in self.choices()) for start in starts]
