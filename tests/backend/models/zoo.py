@@ -1,4 +1,4 @@
-"""Small transformers models: those of the benchmark, their relatives, and comparisons with eager."""
+"""Small transformers models: those of the benchmark, and their relatives."""
 
 import transformers
 
@@ -10,20 +10,20 @@ _ATTENTION = _BASE | dict(intermediate_size=32, num_attention_heads=2, num_key_v
 _DELTA = _ATTENTION | dict(
     head_dim=16, linear_key_head_dim=16, linear_value_head_dim=16, linear_num_key_heads=1, linear_num_value_heads=2
 )
-_HYBRID = dict(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
+HYBRID = dict(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
 _HEADS = dict(mamba_n_heads=4, mamba_d_head=16, mamba_d_state=16, mamba_n_groups=2, mamba_chunk_size=8)
 _EXPERTS = dict(num_local_experts=2, num_experts_per_tok=2, experts_implementation="batched_mm")
 _ONE_SHARED = dict(num_hidden_layers=2, tie_word_embeddings=False, layers_block_type=["linear_attention", "hybrid"])
 
 RELATIVES = {
-    "qwen3_5": ("Qwen3_5Text", _DELTA | _HYBRID),
-    "olmo_hybrid": ("OlmoHybrid", _DELTA | _HYBRID),
+    "qwen3_5": ("Qwen3_5Text", _DELTA | HYBRID),
+    "olmo_hybrid": ("OlmoHybrid", _DELTA | HYBRID),
     "falcon_mamba": ("FalconMamba", _BASE),
     "jamba": ("Jamba", _ATTENTION | dict(num_hidden_layers=2, attn_layer_period=2, attn_layer_offset=1, num_experts=1)),
     "zamba": ("Zamba", _ATTENTION | _ONE_SHARED),
     "bamba": ("Bamba", _ATTENTION | _HEADS | dict(num_hidden_layers=2, attn_layer_indices=[1])),
     "falcon_h1": ("FalconH1", _ATTENTION | _HEADS | dict(mamba_d_ssm=64)),
-    "minimax": ("MiniMax", _ATTENTION | _HYBRID | _EXPERTS | dict(head_dim=16, block_size=8)),
+    "minimax": ("MiniMax", _ATTENTION | HYBRID | _EXPERTS | dict(head_dim=16, block_size=8)),
     "xlstm": ("xLSTM", _BASE | dict(hidden_size=128, num_heads=2, chunk_size=8)),
 }  # fmt: skip
 
