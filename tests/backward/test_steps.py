@@ -13,6 +13,7 @@ from tests.gradient_checks import assert_gradients_match, cotangents_for, gradie
 from tests.loop_checks import LOOPS, slow_except
 from tests.random_recurrences import random_recurrence
 from tests.steps import STEPS, Case, small
+from torch_kband.backend.loops.repeats import MIN_STEPS
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.nodes import Const, Load, Tensor
 from torch_kband.kernel.compiler import compile_kernel, cuda_target
@@ -230,7 +231,7 @@ def test_transposed_and_expanded_inputs_with_equal_sizes():
     assert_gradients_match(LOOPS["min_gru"].function, [x, step.expand_as(x), h0.expand(11, 11)], the_first)
 
 
-@pytest.mark.parametrize("length", [1, 2])
+@pytest.mark.parametrize("length", [2, MIN_STEPS])
 def test_the_shortest_loops(length):
     assert_step_matches(STEPS["gated"], length, _each_kind)
 
