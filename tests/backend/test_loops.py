@@ -41,7 +41,7 @@ def backend(standing_in, monkeypatch):
     first_kernel = pipeline.resolve
 
     def resolve(request, report, note):
-        if not request.region.loops:
+        if not request.region.forward.loops:
             return first_kernel(request, report, note)
         standing_in.requests.append(request)
         if standing_in.refuses(request.region):

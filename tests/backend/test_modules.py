@@ -172,7 +172,8 @@ def test_a_training_step_has_eagers_gradients(ungated):
             for variant in (ungated.compile(model), model)
         )
     assert_matches(actual, expected)
-    ungated.assert_outcomes("gradients")
+    ungated.assert_outcomes("replaced")
+    assert ungated.regions[0].backward.status == "replaced"
 
 
 def test_equal_layers_are_read_once(ungated, monkeypatch):

@@ -83,9 +83,9 @@ def test_the_body_and_its_program_give_what_the_node_gives(watched):
 
 def test_new_lengths_and_short_ones(watched):
     compiled = watched.compile(op(decayed))
-    for length, nodes in [(12, 1), (13, 1), (20, 1), (1, 0), (3, 0), (16, 1)]:
+    for length, nodes in [(3, 0), (12, 1), (13, 1), (20, 1), (3, 1), (16, 1), (1, 0)]:
         watched.assert_same(compiled, decayed, sequence(length), nodes=nodes)
-    assert watched.reasons == []
+    assert watched.reasons == [] and len(watched.graphs) == 3
 
 
 def test_equal_layers_are_traced_once(watched):
@@ -247,11 +247,18 @@ def test_the_report_says_that_a_kept_op_runs_eagerly(interpreted):
         assert region.reason.count("at eager's speed") == 1
 
 
-def test_new_batch_sizes_never_exhaust_a_full_graph(watched):
+def test_new_batch_sizes_share_a_graph(watched):
+    compiled = watched.compile(op(lambda x: decayed(x)))
+    for batch in range(2, 7):
+        watched.assert_same(compiled, decayed, torch.randn(batch, 9, 4))
+    assert len(watched.graphs) == 2
+
+
+def test_new_widths_never_exhaust_a_full_graph(watched):
     compiled = watched.compile(op(lambda x: decayed(x)))
     with torch._dynamo.config.patch(recompile_limit=3):
-        for batch in range(2, 7):
-            watched.assert_same(compiled, decayed, torch.randn(batch, 9, 4), nodes=int(batch < 4))
+        for width in range(3, 8):
+            watched.assert_same(compiled, decayed, torch.randn(2, 9, width), nodes=int(width < 5))
     assert len(watched.graphs) == 3
 
 

@@ -98,7 +98,9 @@ def test_equal_layers_share_one_kernel(ungated):
         assert_matches(ungated.compile(model)(x), model(x))
     ungated.assert_outcomes(*["replaced"] * 3)
     assert len(ungated.keys) == 1
-    assert "gradient" in statuses(model, x)[0][1]
+    trained = torch_kband.explain(model, x).regions
+    assert [region.backward.status for region in trained] == ["replaced"] * 3
+    assert len(set(ungated.keys)) == 2
 
 
 def two_axes(q, k, v):

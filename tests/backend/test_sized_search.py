@@ -12,6 +12,7 @@ from torch_kband.backend.resolve import Request
 from torch_kband.backend.sized import sized_kernel
 from torch_kband.backend.sized_search import tuned_sizes
 from torch_kband.measure.client import workers_started
+from torch_kband.search.priors import Priors
 from torch_kband.settings import Settings
 
 
@@ -42,7 +43,11 @@ def test_a_search_at_one_length_serves_a_later_start_at_another(device, tmp_path
 
 
 @pytest.mark.slow
-def test_a_backward_kernel_passes_the_gate_at_all_its_sizes(device, tmp_path):
+def test_a_backward_kernel_passes_the_gate_at_all_its_sizes(device, tmp_path, monkeypatch):
+    priors = []
+    monkeypatch.setattr(
+        "torch_kband.backend.sized_search.Priors", lambda path: priors.append(path.stem) or Priors(path)
+    )
     forward = family_of(causal, qkv, BATCH_AND_TIME, (2, 5), device=torch.device(device))
     family = backward_family(forward)
     kernel, _ = resolved(family, [x.to(device) for x in qkv(2, 5)], tmp_path)
@@ -50,6 +55,7 @@ def test_a_backward_kernel_passes_the_gate_at_all_its_sizes(device, tmp_path):
     cotangent = torch.randn(3, 70, 16, device=device)
     expected = torch.autograd.grad(causal(*inputs), inputs, cotangent)
     torch.testing.assert_close(kernel.runner(refuse)(*inputs, cotangent), list(expected), atol=1e-4, rtol=1e-4)
+    assert [name.endswith("-backward") for name in priors] == [True]
 
 
 @pytest.mark.slow

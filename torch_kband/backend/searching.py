@@ -54,6 +54,10 @@ def other_lengths(space: RegionSpace, device: torch.device) -> tuple[Region, ...
     return tuple(found)
 
 
+def pass_label(region: Region, label: str) -> str:
+    return f"backward pass of {label}" if region.gradient else label
+
+
 def search_region(
     brief: Brief,
     space: RegionSpace | None,
@@ -67,9 +71,6 @@ def search_region(
     store, key = Store(settings.cache_dir), (region.key, fingerprint(device))
     journal, llm = Journal(store.journal_path(*key)), effort(settings, region.key)
     task = Task(region, device, real_inputs, brief.other_lengths, tuple(inductor_options.items()))
-    priors = store.priors_path(key[1])
-    if region.gradient:  # its lowerings have the same names, and other moves pay
-        priors = priors.with_stem(f"{priors.stem}-backward")
     results = Results(settings, *key, note)
     known = list(_written_before(earlier := results.kernels(), brief))
     # A derived kernel beats Inductor and eager alike by far. A written one may fall between them.
@@ -82,13 +83,13 @@ def search_region(
             gate,
             budget_seconds=settings.budget_seconds * brief.share,
             device=device,
-            label=f"backward pass of {label}" if region.gradient else label,
+            label=pass_label(region, label),
             thorough=settings.thorough,
             policy=POLICIES[settings.policy],
             brief=brief if settings.uses_llm else None,
             known=known,
             journal=journal,
-            priors=Priors(priors),
+            priors=Priors(store.priors_path(key[1], bool(region.gradient))),
             profile=settings.profiler,
         )
     if settings.dump_dir:

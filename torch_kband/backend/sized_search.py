@@ -13,7 +13,7 @@ import torch
 
 from torch_kband.backend.report import Cause, Kept
 from torch_kband.backend.resolve import Request
-from torch_kband.backend.searching import entry_of
+from torch_kband.backend.searching import entry_of, pass_label
 from torch_kband.backend.seeding import seeded
 from torch_kband.backend.subject import subject_of
 from torch_kband.cache.entry import Entry
@@ -66,10 +66,10 @@ def search_family(request: Request, family: Family, results: Results) -> Entry:
             gate,
             budget_seconds=settings.budget_seconds,
             device=device,
-            label=request.label,
+            label=pass_label(region, request.label),
             thorough=settings.thorough,
             policy=POLICIES[settings.policy],
-            priors=Priors(Store(settings.cache_dir).priors_path(fingerprint(device))),
+            priors=Priors(Store(settings.cache_dir).priors_path(fingerprint(device), bool(region.gradient))),
             profile=settings.profiler,
         )
         entry = entry_of(outcome, request.inductor_options, lifted=True)

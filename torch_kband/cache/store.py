@@ -80,8 +80,10 @@ class Store:
     def journal_path(self, region_key: str, fingerprint: Fingerprint) -> Path:
         return self.folder / "searches" / f"{record.record_key(region_key, fingerprint)}.jsonl"
 
-    def priors_path(self, fingerprint: Fingerprint) -> Path:
-        return self.folder / "priors" / f"{hashlib.sha256(fingerprint.card.encode()).hexdigest()[:16]}.json"
+    def priors_path(self, fingerprint: Fingerprint, backward: bool) -> Path:
+        """Backward lowerings have the names of forward ones, but other moves pay in them."""
+        card = hashlib.sha256(fingerprint.card.encode()).hexdigest()[:16]
+        return self.folder / "priors" / f"{card}{'-backward' * backward}.json"
 
     @property
     def notes(self) -> "Notes":
