@@ -25,7 +25,7 @@ from torch_kband.lower.matrix.segments import Numbers, Segments, Visit, Walk
 from torch_kband.lower.matrix.shelf import Grid, Shelf
 from torch_kband.lower.matrix.stepwise import take_step
 from torch_kband.lower.precision import Operands
-from torch_kband.lower.schedule import ALL_REGISTERS, Schedule
+from torch_kband.lower.schedule import Schedule
 from torch_kband.lower.writer import KernelDraft, Writer, cdiv, tile_size
 from torch_kband.tile.builder import named
 from torch_kband.tile.program import Axis, Value
@@ -113,7 +113,14 @@ class Functions:
         self._every_chunk("prepare", comment, self.batch, body, self.schedule.side_warps, self.schedule.max_registers)
 
     def _every_chunk(
-        self, name: str, comment: str, beside: Grid, body: ChunkWork, warps: int, registers: int | None
+        self,
+        name: str,
+        comment: str,
+        beside: Grid,
+        body: ChunkWork,
+        warps: int,
+        registers: int | None,
+        careful_registers: int | None = None,
     ) -> None:
         time, rows = self.form.time, self.schedule.rows
         frame, numbers = self._open([(time, rows), *beside], upright=True)
@@ -134,7 +141,7 @@ class Functions:
             return nothing
 
         tiles.loop("chunk", (first, tiles("minimum", tiles("add", first, group.size), count), 1), {}, again, group.size)
-        frame.writer.finish(f"{name}_carefully", _CAREFULLY, self._careful_warps(), 1, ALL_REGISTERS)
+        frame.writer.finish(f"{name}_carefully", _CAREFULLY, self._careful_warps(), 1, careful_registers)
 
     def _careful_warps(self) -> int:
         """It holds several float32 tiles at once."""

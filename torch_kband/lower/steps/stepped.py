@@ -8,7 +8,7 @@ from torch_kband.formula.nodes import Expr, Fold, Op, Output, Tensor
 from torch_kband.formula.recurrence import Recurrence
 from torch_kband.lower.frame import Place, State
 from torch_kband.lower.precision import Arithmetic
-from torch_kband.lower.schedule import Schedule
+from torch_kband.lower.schedule import ALL_REGISTERS, Schedule
 from torch_kband.lower.steps.block import Block, neighbours
 from torch_kband.lower.steps.components import written_out
 from torch_kband.lower.steps.hoist import hoistable, write_hoisted
@@ -19,7 +19,6 @@ from torch_kband.tile.builder import named
 from torch_kband.tile.program import Value
 
 _WARP = 32
-_ALL_REGISTERS = 255
 _BUSY_THREADS = 2**16  # with this many, other warps hide the wait for memory
 _BLOCK_OPERATIONS = 1400  # in one turn of the loop; more compile slowly and overflow the instruction cache
 _TOGETHER = 4  # threads that share a row of inputs, at the least
@@ -68,7 +67,7 @@ class Stepped:
             "values": tuple(n for n in _POWERS if n <= most_lanes and (tiled.mixed or n >= SMALLEST_DOT)),
             "warps": (1, 2, 4, 8, 16),
             "stages": (1, 2, 3, 4, 6, 8),
-            "max_registers": (64, 128, _ALL_REGISTERS, None),
+            "max_registers": (64, 128, ALL_REGISTERS, None),
         }
         if unrolled is not tiled:
             choices["unroll"] = (False, True)
@@ -103,7 +102,7 @@ def _threads(walk: Walk, base: Schedule) -> list[Schedule]:
     """A thread for each channel."""
     steps = block_steps(walk)
     # Without a stated limit, the assembler saves registers for warps that are not there, and loads too late.
-    pair = replace(base, rows=steps, values=2 * _WARP, warps=2, stages=4, max_registers=_ALL_REGISTERS)
+    pair = replace(base, rows=steps, values=2 * _WARP, warps=2, stages=4, max_registers=ALL_REGISTERS)
     single = replace(pair, values=_WARP, warps=1, stages=6)
     # Of a short block, two warps would get too few bytes each to copy them ahead.
     few = [single, pair] if steps < 8 or walk.channels <= _WARP else [pair, single]
@@ -134,7 +133,7 @@ def _tiles(walk: Walk, base: Schedule, narrow: bool) -> list[Schedule]:
     first = with_lanes(lanes, 256)
     blocked = replace(first, rows=min(block_steps(walk), 8), stages=4)
     wider = with_lanes(min(4 * lanes, most_lanes), 512)
-    return [replace(blocked, max_registers=_ALL_REGISTERS), first, wider] if first.warps == 1 else [first, wider]
+    return [replace(blocked, max_registers=ALL_REGISTERS), first, wider] if first.warps == 1 else [first, wider]
 
 
 def _all_terms(walk: Walk) -> int:

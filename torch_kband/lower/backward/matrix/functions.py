@@ -29,7 +29,7 @@ from torch_kband.lower.matrix.preparation import Part, Prepared
 from torch_kband.lower.matrix.segments import Numbers, Segments, Walk
 from torch_kband.lower.matrix.shelf import Grid, Shelf
 from torch_kband.lower.precision import Operands
-from torch_kband.lower.schedule import Schedule
+from torch_kband.lower.schedule import ALL_REGISTERS, Schedule
 from torch_kband.lower.writer import KernelDraft, Writer
 from torch_kband.tile.program import Axis, Value
 
@@ -196,7 +196,7 @@ class BackwardFunctions(Functions):
             return chunk
 
         warps, registers = self.schedule.side_warps, self.schedule.side_registers
-        self._every_chunk(name, comment, [*keys, *self.beside], body, warps, registers)
+        self._every_chunk(name, comment, [*keys, *self.beside], body, warps, registers, ALL_REGISTERS)
         if not self.draft.functions[-1].parameters:  # none of its gradients is wanted
             del self.draft.functions[-1], self.draft.launches[-1]
 

@@ -12,14 +12,13 @@ from torch_kband.lower.backward.steps.homeward import write_walks
 from torch_kband.lower.backward.steps.route import Route, backward_walks, widest
 from torch_kband.lower.backward.wiring import Wiring
 from torch_kband.lower.precision import Arithmetic
-from torch_kband.lower.schedule import Schedule
+from torch_kband.lower.schedule import ALL_REGISTERS, Schedule
 from torch_kband.lower.steps.independence import MAX_STATE, Walk, padded_size, power_below
 from torch_kband.lower.steps.state_frame import SMALLEST_DOT, has_matrix, lane_sizes
 from torch_kband.lower.steps.stepped import block_steps, in_components
 from torch_kband.lower.writer import KernelDraft
 
 _WARP = 32
-_ALL_REGISTERS = 255
 _PROGRAMS = 256  # that fill a GPU
 _HELD = 48  # entries of the state that a thread holds for the steps of a block
 _STEADY_OF_A_THREAD = 48
@@ -85,7 +84,7 @@ class SteppedBackward:
             "warps": (1, 2, 4, 8, 16),
             "stages": (1, 2, 3, 4, 6),
             "side_stages": (1, 2, 3, 4, 6, 8),
-            "max_registers": (64, 128, _ALL_REGISTERS, None),
+            "max_registers": (64, 128, ALL_REGISTERS, None),
         }
         if unrolled is not tiled:
             choices["unroll"] = (False, True)
@@ -114,8 +113,8 @@ class SteppedBackward:
         steps, entries = block_steps(walk), max(walk.state_entries, 1)
         rows = power_below(min(steps // 2, _HELD // entries, 16))
         columns = rows if 2 * entries <= rows else chunk_length(self.time.extent, rows)
-        pair = Schedule(self.name, rows, columns, 2 * _WARP, warps=2, stages=4, max_registers=_ALL_REGISTERS)
-        pair = replace(pair, side_rows=steps, side_stages=4, side_registers=_ALL_REGISTERS)
+        pair = Schedule(self.name, rows, columns, 2 * _WARP, warps=2, stages=4, max_registers=ALL_REGISTERS)
+        pair = replace(pair, side_rows=steps, side_stages=4, side_registers=ALL_REGISTERS)
         single = replace(pair, values=_WARP, warps=1, stages=6, side_stages=6)
         return [single, pair] if rows < 8 or walk.channels <= _WARP else [pair, single]
 
