@@ -198,6 +198,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_no_import_is_needed_and_a_second_process_searches_nothing(tmp_path):
     """With Inductor for the rest, from a script that has no main guard."""
     script = tmp_path / "my script.py"

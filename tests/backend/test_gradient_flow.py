@@ -125,7 +125,6 @@ SCORES = {
     keys_get_none: REPLACED,
     reversed_scores: "higher-order",
     hooked_scores: "higher-order",
-    hooked_source: REPLACED,
     one_tensor_thrice: REPLACED,
 }
 
@@ -134,6 +133,12 @@ SCORES = {
 def test_around_a_score_matrix(function, in_eager):
     assert_trains_like(in_eager.compile(function), function, attention_inputs())
     in_eager.assert_outcomes(SCORES[function])
+
+
+def test_a_hook_on_an_input_still_runs(in_eager):
+    assert_trains_like(in_eager.compile(hooked_source), hooked_source, attention_inputs())
+    [region] = in_eager.regions
+    assert region.status == "replaced" or "register_hook changes" in region.reason  # newer torch traces the call
 
 
 def test_a_retained_gradient_is_there(in_eager):

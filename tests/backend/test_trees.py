@@ -66,6 +66,7 @@ def test_a_combine_that_is_not_associative_keeps_torchs_order(reports, monkeypat
     assert ["not associative" in x.reason for x in reports] == [True]
 
 
+@pytest.mark.slow
 def test_a_generic_scan_keeps_its_gradients(reports, device):
     a, b = (x.requires_grad_() for x in inputs(9, device))
     functions = torch.compile(FORMULAS["affine"], backend="kband"), FORMULAS["affine"]

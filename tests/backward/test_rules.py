@@ -52,6 +52,9 @@ def assert_taped_gradients_match(function, *inputs):
 KINKS = {
     "relu": F.relu,
     "clamp": lambda x: x.clamp(-1, 2),
+    "one limit": lambda x: x.clamp_min(-1) + 3 * x.clamp_max(2),
+    "a tensor as a limit": lambda x: x.clamp(min=x.flip(0) + 1) + 3 * x.clamp_max(x.flip(0) - 2),
+    "tensors as both limits": lambda x: x.clamp(x.flip(0) - 2, x.flip(0) + 3) + 3 * x.clamp(x.flip(0), -x / 2),
     "hardtanh": F.hardtanh,
     "relu6": F.relu6,
     "maximum": lambda x: torch.maximum(x, x.flip(0)) + torch.minimum(x, torch.ones_like(x)),

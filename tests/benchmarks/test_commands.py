@@ -153,6 +153,7 @@ def test_inductor_is_compiled_in_the_warm_up_and_timed_after_it(run, monkeypatch
     assert cell["inductor"]["error"] < 1e-5
 
 
+@pytest.mark.slow
 def test_a_backward_run_checks_the_gradients_too(run, monkeypatch):
     plain = workloads.ALL["windowed_softcap"]
 

@@ -55,6 +55,7 @@ def test_a_result_in_another_layout_is_not_broadcast():
         relative_error(torch.ones(3, 1), torch.ones(1, 3))
 
 
+@pytest.mark.slow
 def test_the_transformer_is_one_graph_with_a_block_for_each_attention():
     case, graphs = build_case("transformer", Size(1, 4, 8, 4, "bfloat16", "cpu")), []
     compiled = torch.compile(case.fn, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False)

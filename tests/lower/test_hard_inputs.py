@@ -113,6 +113,7 @@ def test_a_row_masked_whole(fill, from_input, device):
 
 
 @pytest.mark.parametrize("fill", [-math.inf, torch.finfo(torch.float32).min])
+@pytest.mark.slow
 def test_left_padding_in_an_added_mask(fill, device):
     q, k, v = draw(attention.taylor, device, batch=2, time=200)
     hidden = torch.ones(2, 1, 200, 200, dtype=torch.bool, device=device).triu(1)

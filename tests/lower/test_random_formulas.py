@@ -7,7 +7,7 @@ from tests.checks import assert_kernels_match
 from tests.random_formulas import random_formula
 
 
-@pytest.mark.parametrize("seed", [*range(40), *(pytest.param(n, marks=pytest.mark.slow) for n in range(40, 300))])
+@pytest.mark.parametrize("seed", [*range(20), *(pytest.param(n, marks=pytest.mark.slow) for n in range(20, 300))])
 def test_random_formula_under_a_random_schedule(seed, device):
     rng = random.Random(seed)
 

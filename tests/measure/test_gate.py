@@ -98,12 +98,14 @@ def test_trials_answer_in_order_and_stop_at_the_deadline(gate):
     assert gate.trials(kernels, time.monotonic()) == [None] * 3
 
 
+@pytest.mark.slow
 def test_prints_do_not_reach_the_parent(misbehaving):
     with open_gate(chunked.task(chunked.inputs(32))) as gate:
         assert trial(gate, misbehaving("print")).fault is None
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 def test_zeros_fail_where_the_truth_is_tiny(device):
     q, k, v, gates = chunked.inputs(device=device)
     with open_gate(chunked.task([q, k, v * 1e-12, gates])) as gate:
@@ -131,6 +133,7 @@ def test_real_inputs_may_be_zeros_or_absent(device, zeros):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 def test_rows_are_sampled_when_the_truth_does_not_fit(device):
     with open_gate(chunked.task(chunked.inputs(256, device=device)), memory_limit=1 << 20) as gate:
         assert gate.verdict(chunked.kernel()).fault is None
@@ -184,6 +187,7 @@ def test_the_race_is_against_inductor():
     assert verdict.wins
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_is_not_the_kernels_fault(misbehaving):
     with open_gate(chunked.task(chunked.inputs(32))) as gate, pytest.raises(GateError, match="out of memory"):
         trial(gate, misbehaving("starve"))

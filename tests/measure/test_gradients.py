@@ -221,6 +221,7 @@ def test_eager_runs_only_for_the_first_cases_and_for_a_kernel_that_needs_its_exc
     assert precisions.count(None) == 2 and precisions.count(torch.float64) > 12
 
 
+@pytest.mark.slow
 def test_a_draw_that_turns_out_ill_conditioned_gives_way_to_a_calmer_one(monkeypatch):
     def refuse(self, *args):
         if (inputs[3] == -torch.inf).any():
@@ -400,6 +401,7 @@ def test_kept_blocks_serve_other_values_lengths_and_precisions(device, monkeypat
     assert len(made) == 4
 
 
+@pytest.mark.slow
 def test_a_kernel_whose_inner_guesses_follow_the_length_is_checked_at_others():
     space = derive(resized(gated_case(19)[0], {19: 4096}, CPU))
     assert [other.inputs[0].shape[1] for other in other_lengths(space, CPU)] == [1091, 65]

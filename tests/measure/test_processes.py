@@ -21,6 +21,7 @@ def judge_once():
         return gate.trials([chunked.kernel()], time.monotonic() + 600)[0]
 
 
+@pytest.mark.slow
 def test_a_later_gate_reuses_the_worker():
     judge_once()
     before = workers_started()
@@ -55,6 +56,7 @@ def test_keys_stay_out_of_the_workers_environment(monkeypatch):
     assert needed.items() <= channel.child_environment().items()
 
 
+@pytest.mark.slow
 def test_compilers_fill_the_cache_entry_that_loading_reads(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     region = chunked.task(chunked.inputs(), lengths=()).region

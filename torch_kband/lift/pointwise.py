@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import reduce
 
 import torch
 
@@ -11,6 +12,7 @@ from torch_kband.formula.build import where as choose
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.nodes import Const, Expr, Kind, Load
 from torch_kband.lift.call import Call, rule
+from torch_kband.lift.ties import clamp_slope
 
 _KINDS: list[Kind] = ["bool", "int", "float"]
 
@@ -184,13 +186,16 @@ def masked_fill(call: Call) -> Expr:
 
 @rule("clamp", "clamp_min", "clamp_max", "hardtanh")
 def clamp(call: Call) -> Expr:
-    value, suffix = call.operand(), "_val" if call.step.name == "hardtanh" else ""
-    for limit, name in ((f"min{suffix}", "maximum"), (f"max{suffix}", "minimum")):
-        if call.get(limit) is not None and call.is_differentiable:
-            value = _bounded(value, call.operand(limit), name == "maximum", "le" if suffix else "lt")
-        elif call.get(limit) is not None:
-            value = apply(name, value, call.operand(limit))
-    return value
+    suffix, x = "_val" if call.step.name == "hardtanh" else "", call.operand()
+    limits = {end: call.operand(end + suffix) for end in ("min", "max") if call.get(end + suffix) is not None}
+    shared = reduce(lambda value, end: apply("maximum" if end == "min" else "minimum", value, limits[end]), limits, x)
+    if not call.is_differentiable:
+        return shared
+    slope = 0.0 if suffix else clamp_slope(call.step.overload == "Tensor")
+    chosen = reduce(lambda value, end: _bounded(value, limits[end], end == "min", "lt" if slope else "le"), limits, x)
+    if slope != 0.5:
+        return chosen
+    return choose(apply("eq", *limits.values()), chosen, shared) if len(limits) == 2 else shared
 
 
 @rule("relu")
