@@ -369,6 +369,7 @@ def forward_derivative(q, k, v):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_graph_does_what_eager_does(name, ungated):
     function, outcomes = CASES[name]
     assert_same_effects(ungated, function)

@@ -6,6 +6,7 @@ import torch
 from benchmarks import workloads
 from tests.checks import assert_kernels_match, small_tiles
 from tests.formulas import FORMULAS, draw_inputs
+from tests.loop_checks import slow_except
 from torch_kband.lower.pairwise_space import PairwiseSpace
 from torch_kband.region.trace import trace_region
 
@@ -16,7 +17,7 @@ def test_formula_gets_its_lowering(name):
     assert PairwiseSpace(trace_region(function, draw_inputs(function))).starts()[0].lowering == lowering
 
 
-@pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.parametrize("name", slow_except(FORMULAS, *list(FORMULAS)[::6]))
 def test_formula_in_float32(name, device):
     function, _ = FORMULAS[name]
     assert_kernels_match(function, draw_inputs(function, batch=1, device=device), small_tiles)

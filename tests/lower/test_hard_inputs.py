@@ -54,6 +54,7 @@ def test_odd_widths(function, key, value, device):
 
 
 @pytest.mark.parametrize("name", workloads.ATTENTION)
+@pytest.mark.slow
 def test_equal_sizes(name, device):
     function = workloads.ATTENTION[name]
     assert_kernels_match(function, draw(function, device, 4, 4, 4, 4))
@@ -72,6 +73,7 @@ def test_strong_weak_and_negative_decay(function, log_gate, device):
 @pytest.mark.parametrize("position", [0, 63, 64, 100])
 @pytest.mark.parametrize("reset", [-1e30, -math.inf])
 @pytest.mark.parametrize("function", GATED)
+@pytest.mark.slow
 def test_a_reset_gate_gives_what_the_formula_as_written_gives(function, reset, position, device):
     inputs = draw(function, device, heads=1, time=200)
     inputs[0], inputs[1] = inputs[0].abs(), inputs[1].abs()

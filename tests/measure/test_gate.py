@@ -114,6 +114,7 @@ def test_zeros_fail_where_the_truth_is_tiny(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 def test_float32_needs_more_than_tf32_unless_allowed(device):
     task, coarse = chunked.task(chunked.inputs(dtype=torch.float32, device=device)), chunked.kernel("tf32x3", "tf32")
     with open_gate(task) as gate:
