@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,6 +9,10 @@ from torch_kband.backend import pipeline
 # Workers inherit it. Two test processes and their workers already fill a small machine.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would visit all that torch and transformers have imported
 
 
 def pytest_runtest_setup(item):

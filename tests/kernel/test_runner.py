@@ -19,6 +19,16 @@ def twice(x):
     return x + x
 
 @triton.jit
+def affine(a, b, c, d):
+    return a * c, b * c + d
+
+@triton.jit
+def branching_maximum(a, b):
+    if b > a:
+        a = b
+    return a
+
+@triton.jit
 def tile(a, b, out, n, A0: tl.constexpr, A1: tl.constexpr, N: tl.constexpr):
     i = tl.arange(0, N)[:, None]
     j = tl.arange(0, N)[None, :]
@@ -108,6 +118,19 @@ for step in tl.range(1, min(n, 4), num_stages=2):
     z += tl.sigmoid(x) * step"""
     expected = x.cumsum(1) + y.amax(1, keepdim=True) + y.sum(0) + 12 + 6 * x.sigmoid()
     torch.testing.assert_close(run_tile(body, x, y), expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_scans_with_a_combining_function(device, axis):
+    x, y = pair(device)
+    state, states = 0, []
+    for gate, drive in zip(x.unbind(axis), y.unbind(axis)):
+        states.append(state := gate * state + drive)
+    result = run_tile(f"_, z = tl.associative_scan((x, y), {axis}, affine)", x, y)
+    torch.testing.assert_close(result, torch.stack(states, axis))
+    result = run_tile(f"z = tl.associative_scan(x, {axis}, branching_maximum)", x, y)
+    assert torch.equal(result, x.cummax(axis).values)
 
 
 @pytest.mark.parametrize("device", DEVICES)

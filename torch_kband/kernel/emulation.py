@@ -1,7 +1,7 @@
 """Corrections that make Triton's interpreter compute what a GPU computes, and refuse what it refuses.
 
-Each is an (owner, attribute, replacement) that `interpreter.py` installs for one launch. Only these two modules use the
-interpreter's private API.
+Each is an (owner, attribute, replacement) that `interpreter.py` installs for one launch. Only these two modules and
+`shortcuts.py` use the interpreter's private API.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -9,7 +9,6 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import lru_cache, reduce
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -23,6 +22,7 @@ from triton.runtime.jit import JITFunction
 from torch_kband.kernel.binding import Argument, Call
 from torch_kband.kernel.emulation import Memory, Patch, arithmetic_patches, libdevice_patches, memory_patches
 from torch_kband.kernel.errors import KernelError
+from torch_kband.kernel.shortcuts import speed_patches
 from torch_kband.kernel.source import LANGUAGE_LOCK, load_function, source_filename
 
 
@@ -49,7 +49,8 @@ def _interpreting(memories: Sequence[Memory]) -> Iterator[None]:
         warnings.simplefilter("ignore", RuntimeWarning)
         # Triton patches whichever of its modules a function can see.
         stack.callback(interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core})).restore)
-        for patch in (*_language_patches(), *arithmetic_patches(), *libdevice_patches(), *memory_patches(memories)):
+        corrections = (*arithmetic_patches(), *libdevice_patches(), *memory_patches(memories))
+        for patch in (*_language_patches(), *corrections, *speed_patches()):
             stack.enter_context(mock.patch.object(*patch, create=True))
         yield
 
@@ -61,9 +62,6 @@ def _language_patches() -> Iterator[Patch]:
     def as_method(function: Any) -> Callable[..., Any]:
         return lambda *args, **kwargs: function(*args, **kwargs)
 
-    # Outside debug mode Triton computes its overflow checks and then drops them, which takes half of a launch's time.
-    builder = interpreter.interpreter_builder
-    yield builder, "options", replace(builder.options, sanitize_overflow=False)
     yield JITFunction, "__call__", call
     yield interpreter.InterpretedFunction, "__call__", call
     yield tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item())
