@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -20,6 +22,23 @@ class _WidenedCasts(TorchFunctionMode):
             return args[0].double()
         if kwargs and kwargs.get("dtype") == torch.float32:
             kwargs = kwargs | {"dtype": torch.float64}
+        return func(*args, **(kwargs or {}))
+
+
+class _UnboundSteps(TorchFunctionMode):
+    """Reads `x[:, t]` from one `unbind` of `x`. Each index would otherwise have a gradient as large as `x`."""
+
+    def __init__(self) -> None:
+        self._steps: dict[tuple[Tensor, int, int], tuple[Tensor, ...]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__ and args[0].requires_grad and isinstance(args[1], tuple):
+            x, index = args
+            axis = len(list(takewhile(lambda part: isinstance(part, slice) and part == slice(None), index)))
+            if axis < len(index) and type(index[axis]) is int:
+                if (key := (x, x._version, axis)) not in self._steps:
+                    self._steps[key] = x.unbind(axis)
+                return self._steps[key][index[axis]][index[:axis] + index[axis + 1 :]]
         return func(*args, **(kwargs or {}))
 
 
@@ -48,7 +67,8 @@ def float64_result(case: Case) -> Any:
 def _float64_step(case: Case, fn: Callable[..., Any]) -> tuple[Tensor, ...]:
     leaves = as_leaves([x.double() if x.is_floating_point() else x for x in case.inputs])
     if GROUP_OF[case.name] != "attention":
-        return Step(lambda: in_float64(fn, leaves), leaves)()
+        with _UnboundSteps() if case.is_loop else nullcontext():
+            return Step(lambda: in_float64(fn, leaves), leaves)()
     # The score matrices of one sequence are made again when the backward pass reaches it.
     sequences = ([x[b : b + 1] if x.ndim > 1 else x for x in leaves] for b in range(case.size.batch))
     return Step(lambda: torch.cat([checkpoint(in_float64, fn, x, use_reentrant=False) for x in sequences]), leaves)()

@@ -1,12 +1,14 @@
 """The benchmark's yardsticks compute the workloads."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
 from benchmarks import decode, flex, scaling, workloads
 from benchmarks.cases import VECTOR_STATE, Size, build_case
+from benchmarks.contenders import enter
 from benchmarks.reference import float64_result, float64_rows, relative_error
 
 TINY = Size(batch=2, heads=8, time=24, dim=8, dtype="float32", device="cpu")
@@ -19,6 +21,12 @@ def test_the_reference_is_eager_in_float64(name):
     assert (truth[0] if isinstance(truth, tuple) else truth).dtype == torch.float64
     assert 0 < relative_error(case.fn(*case.inputs), truth) < 1e-3
     assert torch.get_default_dtype() == torch.float32
+
+
+@pytest.mark.parametrize("name", workloads.RECURRENCE)
+def test_the_reference_has_the_gradients_of_an_eager_loop(name):
+    case = build_case(name, replace(TINY, time=6, backward=True))
+    assert 0 < relative_error(enter(case, "eager").call(), float64_result(case)) < 1e-5
 
 
 @pytest.mark.parametrize("name", sorted({*scaling.LINEAR, *scaling.LONG}))
