@@ -7,8 +7,8 @@ import pytest
 
 import torch_kband
 
-LAYERS = ["cli", "backend", "search", "cache", "measure", "lower", "lift", "tile", "formula", "kernel", "region"]
-LAYERS += ["files", "settings"]
+LAYERS = ["cli", "offline", "backend", "search", "cache", "measure", "lower", "lift", "tile", "formula", "kernel"]
+LAYERS += ["region", "files", "settings"]
 
 
 def test_imports_point_down_the_layers():

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
     from torch_kband.backend.report import Report
 
-__all__ = ["adopt", "explain", "op"]
+__all__ = ["adopt", "explain", "op", "precompile"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Model = TypeVar("_Model", bound="Module")
@@ -31,6 +31,17 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report":
     from torch_kband.backend.entry import explain_call
 
     return explain_call(fn, args, kwargs)
+
+
+def precompile(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report":
+    """Fill the cache for a call of `model` on the arguments, on all local GPUs, and report on each region.
+
+    Call it as the model will run: with or without gradients, under its autocast, with changing sizes marked dynamic.
+    """
+    from torch_kband.offline.calls import Call
+    from torch_kband.offline.run import precompile_here
+
+    return precompile_here(lambda run: run(Call(model, args, kwargs)))
 
 
 @overload

@@ -50,6 +50,7 @@ class Settings:
     policy: Literal["default", "published"] = "default"
     bundles: tuple[str, ...] = field(default=(), repr=False)  # absolute paths, and URLs
     bundle_keys: tuple[Path, ...] = ()
+    capture_dir: Path | None = None
 
     def __post_init__(self) -> None:
         if self.budget_dollars is not None and self.llm_prices is None:
@@ -61,6 +62,10 @@ class Settings:
     @property
     def uses_llm(self) -> bool:
         return self.llm_model is not None or self.llm_exchanges is not None
+
+    @property
+    def takes_cpu_tensors(self) -> bool:
+        return self.interpret or self.capture_dir is not None
 
     @property
     def skills_folder(self) -> Path:
@@ -250,4 +255,5 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "policy": _one_of("default", "published"),
     "bundles": _locations,
     "bundle_keys": _paths("key files"),
+    "capture_dir": _folder,
 }

@@ -36,7 +36,7 @@ def _compile(
     settings, others = read_settings(mode, options)
     job = Job(module, arguments, settings, inductor_options(mode, others))
     on_gpu = any(dynamo.is_tensor(node) and dynamo.example(node).is_cuda for node in module.graph.nodes)
-    is_active = on_gpu or settings.interpret or report is not None
+    is_active = on_gpu or settings.takes_cpu_tensors or report is not None
     advice = advice_for(module) if is_active else []
     for sentence in advice if report is None else ():
         warnings.warn(f"kband: {sentence}", KbandWarning, stacklevel=1)
@@ -49,18 +49,25 @@ def _compile(
     return rest
 
 
-def explain_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Report:
+def explain_call(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Report:
     read_settings()  # a bad setting is reported as itself, not as a failed compile
     report, compiled = Report(), set[CodeType]()
 
-    def backend(module: GraphModule, arguments: Sequence[Any]) -> Callable[..., Any]:
+    def backend(module: GraphModule, arguments: Sequence[Any], **_: Any) -> Callable[..., Any]:
         compiled.add(dynamo.code_being_compiled())
-        return _compile(module, arguments, None, None, report)
+        return _compile(module, arguments, mode, options, report)
 
     bodies.take_declined()  # of earlier compiles
     try:
         with torch._dynamo.config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize):
-            torch.compile(fn, backend=backend, dynamic=False)(*args, **kwargs)  # sizes marked dynamic stay so
+            # Sizes that are marked dynamic stay so. Marked functions read the options while Dynamo traces them.
+            torch.compile(fn, backend=backend, dynamic=False, options=options)(*args, **kwargs)
     finally:
         for code in compiled:
             dynamo.forget(code)

@@ -107,8 +107,12 @@ class Ledger:
             self._troubles[f"{subject} at {report.short_line} is left to Inductor. It {kept}"] = error
 
     def check_device(self, device: torch.device) -> None:
-        if device.type != "cuda" and not (device.type == "cpu" and self.job.settings.interpret):
+        if device.type != "cuda" and not (device.type == "cpu" and self.job.settings.takes_cpu_tensors):
             raise Kept(Cause.NO_GPU, f"its tensors are on {device.type}; KBAND_INTERPRET=1 interprets kernels on a CPU")
+
+    def is_for_gpu(self, device: torch.device) -> bool:
+        """CPU tensors get this far only to be interpreted, or to stand for a GPU's in a capture."""
+        return device.type == "cuda" or not self.job.settings.interpret
 
     def request(
         self,

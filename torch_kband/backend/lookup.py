@@ -60,7 +60,8 @@ class Lookup:
         from torch_kband.backend.reuse import verified_again  # a warm start never loads the gate
 
         kernels = {entry.kernel: (origin, entry) for origin, entry in self._offers(settings) if entry.kernel}
-        for origin, old in sorted(kernels.values(), key=lambda offer: offer[1].time or 0.0)[:MOST_VERIFIED]:
+        ranked = sorted(kernels.values(), key=lambda offer: (offer[0].is_unmeasured, offer[1].time or 0.0))
+        for origin, old in ranked[:MOST_VERIFIED]:
             if isinstance(new := verified_again(old, self._request, space, self._family), Entry):
                 return self.keep(replace(new, searched_on=old.searched_on or asdict(origin)))
             self._refusal = new

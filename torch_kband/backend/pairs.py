@@ -43,6 +43,8 @@ class StaticHalves:
 
     def kernel(self, attempt: Attempt, region: Region) -> Operator:
         kernel = self.ledger.kernel(attempt, region, self.device, self.real_inputs, self.share, self.unlifted)
+        if self.ledger.job.settings.capture_dir:
+            return eager_operator(region, self.device)
         return operator_for(kernel, region, self.device)
 
     def plain(self, region: Region) -> Operator | None:
@@ -66,7 +68,7 @@ def operator_of(
         backward: Operator | None = halves.kernel(second, gradient.region)
     if second.report.reason:
         # Autograd's own backward pass needs no second forward pass, so elsewhere this pair cannot win.
-        if lost or (halves.device.type == "cuda" and not recomputes):
+        if lost or (halves.ledger.is_for_gpu(halves.device) and not recomputes):
             raise lost or Kept(Cause.NEEDS_GRADIENTS, f"its backward pass {second.report.reason}")
         backward, second.kernel = halves.plain(gradient.region), None  # one may have been found, and not load
     elif not recomputes:

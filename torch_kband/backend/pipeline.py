@@ -27,7 +27,7 @@ MIN_ELEMENTS = 2**20
 
 def replace_regions(job: Job) -> list[RegionReport]:
     """Edits the graph in place. Whatever goes wrong, it still computes the same."""
-    ledger = Ledger(job, resolve, MIN_ELEMENTS)
+    ledger = _ledger(job)
     loops = LoopStage(ledger)
     with ledger.surviving("cannot look for loops"), trees_folded(job.module.graph):
         loops.replace()
@@ -48,12 +48,20 @@ def replace_regions(job: Job) -> list[RegionReport]:
     return ledger.reports
 
 
+def _ledger(job: Job) -> Ledger:
+    if job.settings.capture_dir is None:
+        return Ledger(job, resolve, MIN_ELEMENTS)
+    from torch_kband.backend.capturing import CapturingLedger  # a warm start never loads the lowerings
+
+    return CapturingLedger(job, MIN_ELEMENTS)
+
+
 def _attempt(candidate: Candidate, operations: list[Operation], shares: Shares, ledger: Ledger) -> None:
     job, device = ledger.job, dynamo.example(candidate.seed.node).device
     with ledger.attempt(dynamo.line_text(candidate.seed.node)) as attempt:
         ledger.check_device(device)
         may_grow = is_symbolic(candidate) and not candidate.unlifted
-        if device.type == "cuda" and candidate.cost < MIN_ELEMENTS and not may_grow:
+        if ledger.is_for_gpu(device) and candidate.cost < MIN_ELEMENTS and not may_grow:
             subject = "its operations read" if candidate.unlifted else "its score matrix has"
             raise Kept(Cause.TOO_SMALL, f"{subject} fewer than {MIN_ELEMENTS:,} entries")
         cut = extract(candidate, operations)

@@ -23,6 +23,8 @@ class Cause(str, Enum):
     SLOWER = "is not faster"
     NOT_WRITTEN = "got no kernel from the LLM"
     NOT_DETERMINISTIC = "must be deterministic"
+    CAPTURED = "is captured"
+    UNMEASURED = "has an unmeasured kernel"
     FAULT = "met a fault"
 
 

@@ -51,14 +51,8 @@ _MORE_STARTS = 2
 
 def search_family(request: Request, family: Family, results: Results) -> Entry:
     device, settings = request.device, request.settings
-    try:
-        space = SizedSpace(family, partial(tuned_sizes, family, device))
-    except Unsupported as refusal:
-        raise _refused(family, refusal) from None
+    space = family_space(family, device)
     region = _region(family, space.tuned)
-    graph = region.forward
-    if device.type == "cuda" and not graph.loops and max(math.prod(x.shape) for x in graph.specs) < LEAST_ENTRIES:
-        raise Kept(Cause.TOO_SMALL, f"its tensors have fewer than {LEAST_ENTRIES:,} entries at the sizes {space.tuned}")
     checked = checked_sizes(space, device)
     with Gate(family_task(request, family, checked)) as gate:
         outcome = search(
@@ -80,8 +74,24 @@ def search_family(request: Request, family: Family, results: Results) -> Entry:
         if device.type == "cuda" and settings.budget_seconds:
             with suppress(GateError):  # the winner serves those lengths too
                 ranges.update(other_ranges(space, gate, outcome, settings.budget_seconds / 2))
+    return with_variants(entry, space, ranges, checked)
+
+
+def family_space(family: Family, device: torch.device) -> SizedSpace:
+    """Raises `Kept`. Only the device's type counts, so it need not be present."""
+    try:
+        space = SizedSpace(family, partial(tuned_sizes, family, device))
+    except Unsupported as refusal:
+        raise _refused(family, refusal) from None
+    graph = _region(family, space.tuned).forward
+    if device.type == "cuda" and not graph.loops and max(math.prod(x.shape) for x in graph.specs) < LEAST_ENTRIES:
+        raise Kept(Cause.TOO_SMALL, f"its tensors have fewer than {LEAST_ENTRIES:,} entries at the sizes {space.tuned}")
+    return space
+
+
+def with_variants(entry: Entry, space: SizedSpace, ranges: Mapping[str, Schedule], checked: Sequence[Sizes]) -> Entry:
     variants = tuple(variant(space, schedule, when, checked) for when, schedule in ranges.items())
-    facts = {"raced_at": _named(family, space.tuned), "serves": variants[0].condition}
+    facts = {"raced_at": _named(space.family, space.tuned), "serves": variants[0].condition}
     facts["other_ranges"] = {when: asdict(schedule) for when, schedule in ranges.items() if when}
     sized = SizedKernel(space.layouts.fitted, variants)
     return replace(entry, schedule={**(entry.schedule or {}), "sizes": facts}, sized=sized.to_dict())
@@ -154,18 +164,11 @@ def checked_sizes(space: SizedSpace, device: torch.device) -> list[Sizes]:
 
 def other_ranges(space: SizedSpace, gate: Gate, outcome: Outcome, seconds: float) -> Iterator[tuple[str, Schedule]]:
     """Conditions on the length, each with a verified schedule that is clearly quicker there than the winner."""
-    if not space.lengths or outcome.finalist is None:
+    if outcome.finalist is None:
         return
-    family, longest, winner = space.family, space.lengths[-1], outcome.finalist.setting
-    name, length = size_name((family.free[longest].input, family.free[longest].dim)), space.tuned[longest]
+    family, winner = space.family, outcome.finalist.setting
     correct = [winner, *(attempt.setting for attempt in outcome.history if attempt.correct)]
-    ratios = {f"{name} <= {length // _RANGE_RATIO}": 0.5 / _RANGE_RATIO, f"{name} >= {length * _RANGE_RATIO}": 4.0}
-    for when, ratio in ratios.items():
-        # Long sequences come in small batches, which may not fill the GPU.
-        wanted = (size * ratio if n in space.lengths else size / max(ratio, 1) for n, size in enumerate(space.tuned))
-        sizes = family.near([math.ceil(size) for size in wanted])
-        if sizes[longest] == length or not space.layouts.holds(sizes):
-            continue
+    for when, sizes in range_sizes(space):
         starts: list[Schedule] = []
         with suppress(Unsupported):
             starts = space.at(sizes).starts()[:_MORE_STARTS]
@@ -177,6 +180,21 @@ def other_ranges(space: SizedSpace, gate: Gate, outcome: Outcome, seconds: float
         best = schedules[times.index(min(times))]
         if min(times) < _WORTH_A_VARIANT * times[0] and gate.verdict(space.build(best)).fault is None:
             yield when, best
+
+
+def range_sizes(space: SizedSpace) -> Iterator[tuple[str, Sizes]]:
+    """The conditions under which another schedule may run, each with the sizes at which it is timed."""
+    if not space.lengths:
+        return
+    family, longest = space.family, space.lengths[-1]
+    name, length = size_name((family.free[longest].input, family.free[longest].dim)), space.tuned[longest]
+    ratios = {f"{name} <= {length // _RANGE_RATIO}": 0.5 / _RANGE_RATIO, f"{name} >= {length * _RANGE_RATIO}": 4.0}
+    for when, ratio in ratios.items():
+        # Long sequences come in small batches, which may not fill the GPU.
+        wanted = (size * ratio if n in space.lengths else size / max(ratio, 1) for n, size in enumerate(space.tuned))
+        sizes = family.near([math.ceil(size) for size in wanted])
+        if sizes[longest] != length and space.layouts.holds(sizes):
+            yield when, sizes
 
 
 def variant(space: SizedSpace, schedule: Schedule, when: str, checked: Sequence[Sizes]) -> Variant:

@@ -5,7 +5,8 @@ import hashlib
 import importlib.metadata
 import json
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -17,6 +18,15 @@ if TYPE_CHECKING:  # `kband cache` does not wait for torch
 NVIDIA_VERSION_FILE = Path("/proc/driver/nvidia/version")
 # Nightly, ROCm and Windows builds of torch bring Triton under other names.
 TRITON_DISTRIBUTIONS = ("triton", "pytorch-triton", "triton-rocm", "pytorch-triton-rocm", "triton-windows")
+# Each with its attribute of torch.backends.cuda.matmul, and that one's values for off and on.
+PRECISION_FLAGS = {
+    # torch.get_float32_matmul_precision() raises once `fp32_precision` has been set; this reflects both ways.
+    "tf32": ("fp32_precision", "ieee", "tf32"),
+    "bf16_reduction": ("allow_bf16_reduced_precision_reduction", False, True),
+    "fp16_reduction": ("allow_fp16_reduced_precision_reduction", False, True),
+    "fp16_accumulation": ("allow_fp16_accumulation", False, True),
+}
+UNMEASURED = "unmeasured"  # in the place of a card
 
 
 @dataclass(frozen=True)
@@ -33,9 +43,15 @@ class Fingerprint:
     def digest(self) -> str:
         return hashlib.sha256(json.dumps(asdict(self), sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
+    @property
+    def is_unmeasured(self) -> bool:
+        """Whether its kernels were only compiled, for any card of its capability. No machine has such a fingerprint."""
+        return self.card == UNMEASURED
+
     def is_like(self, other: "Fingerprint") -> bool:
-        """Whether they differ in versions at most, so that a kernel that was tuned for one suits the other."""
-        return (self.card, self.capability, self.precision) == (other.card, other.capability, other.precision)
+        """Whether they differ in versions at most, so that a kernel that was made for this one suits the other."""
+        same_card = self.card == other.card or self.is_unmeasured
+        return same_card and (self.capability, self.precision) == (other.capability, other.precision)
 
 
 def fingerprint(device: "torch.device") -> Fingerprint:
@@ -81,15 +97,25 @@ def driver_version() -> str:
     return "unknown"
 
 
+@contextmanager
+def under_precision(flags: str) -> Iterator[None]:
+    """With torch's flags as a fingerprint's `precision` has them."""
+    import torch
+
+    matmul, before = torch.backends.cuda.matmul, {}
+    try:
+        for name in set(flags.split()) ^ set(_precision_flags().split()):
+            attribute, off, on = PRECISION_FLAGS[name]
+            before[attribute] = getattr(matmul, attribute)
+            setattr(matmul, attribute, on if name in flags.split() else off)
+        yield
+    finally:
+        for attribute, value in before.items():
+            setattr(matmul, attribute, value)
+
+
 def _precision_flags() -> str:
     import torch
 
     matmul = torch.backends.cuda.matmul
-    # torch.get_float32_matmul_precision() raises once `fp32_precision` has been set; this reflects both ways.
-    flags = {
-        "tf32": matmul.fp32_precision == "tf32",
-        "bf16_reduction": matmul.allow_bf16_reduced_precision_reduction,
-        "fp16_reduction": matmul.allow_fp16_reduced_precision_reduction,
-        "fp16_accumulation": matmul.allow_fp16_accumulation,
-    }
-    return " ".join(name for name, allowed in flags.items() if allowed)
+    return " ".join(name for name, (attribute, _, on) in PRECISION_FLAGS.items() if getattr(matmul, attribute) == on)

@@ -14,10 +14,10 @@ Facts = dict[str, Any]
 
 
 def summary(record: Record, entry: Entry) -> Facts:
-    subject = entry.subject or {}
+    subject, kernel = entry.subject or {}, "unmeasured" if record.fingerprint.is_unmeasured else "kernel"
     return {
         "key": record.key,
-        "result": "withdrawn" if entry.withdrawn else "loss" if entry.loss else "kernel",
+        "result": "withdrawn" if entry.withdrawn else "loss" if entry.loss else kernel,
         "loss": entry.loss and entry.loss.text,
         "dynamic": entry.sized is not None or "size ranges" in subject,
         **{name: subject.get(name) for name in ("pass", "line", "shapes", "dtypes")},

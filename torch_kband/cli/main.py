@@ -2,12 +2,14 @@
 
 import typer
 
-from torch_kband.cli import cache, doctor, region, skills, techniques, trajectories
+from torch_kband.cli import cache, doctor, precompile, region, skills, techniques, trajectories
 
 # Tracebacks must not show local variables, which can hold the endpoint's key.
 app = typer.Typer(
     help="Tools around the kband backend of torch.compile.", no_args_is_help=True, pretty_exceptions_enable=False
 )
+app.command(epilog=precompile.EXIT_CODES)(precompile.precompile)
+app.command(epilog=precompile.EXIT_CODES)(precompile.explain)
 app.command()(doctor.doctor)
 app.add_typer(cache.app, name="cache")
 app.add_typer(region.app, name="region")

@@ -15,6 +15,10 @@ _MULTIPLES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 3, 6, 12)  # that a reshape may 
 _NAMING_SIZES = (1091, 1153, 1217, 1283, 1361, 1423)  # primes, so that none is taken for another or for a tile
 
 
+class Unrecorded(Exception):
+    """A family that was read from a file does not know its region at these sizes. That is not to say it has none."""
+
+
 @dataclass(frozen=True)
 class FreeSize:
     """The size `inputs[input].shape[dim]`. Other sizes and strides may follow from it."""
@@ -41,7 +45,7 @@ class Family:
     def __init__(
         self, free: Sequence[FreeSize], region_at: Callable[[Sizes], Region | None], rules: Sequence[str] = ()
     ) -> None:
-        self.free, self._rules = tuple(free), tuple(rules)
+        self.free, self.rules = tuple(free), tuple(rules)
         self._region_at = lru_cache(_KEPT_REGIONS)(region_at)
 
     @property
@@ -82,5 +86,5 @@ class Family:
         regions = [self.at(self.near(sizes)) for sizes in (rising, falling, *huge)]
         regions = regions if any(regions) else [self.at(self.traced)]
         places = [(size.input, size.dim, size.least, size.most) for size in self.free]
-        content = ("family", places, [x and x.key for x in regions], *self._rules)
+        content = ("family", places, [x and x.key for x in regions], *self.rules)
         return hashlib.sha256(repr(content).encode()).hexdigest()

@@ -34,7 +34,7 @@ class Progress:
             )
             self._live.start(refresh=True)
         else:
-            _say(f"kband: {self._label}: searching for up to {self._budget_seconds:g} s")
+            say(f"kband: {self._label}: searching for up to {self._budget_seconds:g} s")
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
@@ -43,7 +43,7 @@ class Progress:
         if self._live:
             self._live.stop()
         else:
-            _say(self._line())
+            say(self._line())
 
     def _line(self) -> str:
         best = "" if self.best_milliseconds is None else f", best {self.best_milliseconds:.4g} ms"
@@ -51,7 +51,7 @@ class Progress:
         return f"kband: {self._label}: {self.status} ({time.monotonic() - self._began:.0f} s, {trials}{best})"
 
 
-def _say(line: str) -> None:
+def say(line: str) -> None:
     if sys.stderr is not None:
         with suppress(OSError, ValueError):  # a closed stderr must not cost the search
             print(line, file=sys.stderr, flush=True)

@@ -213,7 +213,7 @@ class LoopStage:
 
     def _check_worth(self, loop: Loop, bare: Region, device: torch.device) -> None:
         elements = loop.length * max(prod(spec.shape) for spec in loop.body.specs)
-        is_small = device.type == "cuda" and loop.length < LONG and elements < self.ledger.min_elements
+        is_small = self.ledger.is_for_gpu(device) and loop.length < LONG and elements < self.ledger.min_elements
         if loop.length < MIN_STEPS or is_small:
             raise Kept(Cause.TOO_SMALL, f"its loop has only {loop.length} steps")
         specs = (*bare.specs, *loop.body.specs)

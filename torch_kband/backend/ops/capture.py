@@ -87,7 +87,7 @@ def _line_of(function: Any) -> str:
 
 def _capture(frame: Frame, line: str) -> None:
     root = frame.root()
-    if not (frame.may_use_gpu() or read_settings(None, frame.options)[0].interpret):
+    if not (frame.may_use_gpu() or read_settings(None, frame.options)[0].takes_cpu_tensors):
         return  # no kernel can come of it, so Inductor is to see it all
     outcome = next((known for known in _outcomes[line] if _serves(known, frame, root)), None)
     if outcome is None:

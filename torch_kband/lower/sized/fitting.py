@@ -113,7 +113,6 @@ class Fitter:
     def _stairs(self, values: Values, probe: Probe, number: int) -> str | None:
         """`height * ((size + shift) // period) + offset`. Only the sizes on both sides of a step can tell the shift."""
         known, top, guesses = dict(values), max(values, key=lambda at: at[number]), 0
-        by = self._family.multiples[number]
         for height, period, shift in self._possible_stairs(values, number):
 
             def offsets(height: int = height, period: int = period, shift: int = shift) -> set[int]:
@@ -123,18 +122,24 @@ class Fitter:
                 continue
             if (guesses := guesses + 1) > _MOST_GUESSES:
                 return None
-            step = top[number] // (period * by) * (period * by)
-            step -= (step + shift) % period
-            after = -(-step // by) * by
-            # A size that tiles divide may have another kernel, which tells nothing. Its neighbour then stands in.
-            for sizes in ((after, after + by), (after - by, after - 2 * by)):
-                for at in ((*top[:number], size, *top[number + 1 :]) for size in sizes):
+            for side in self.around_step(top, number, period, shift):
+                for at in side:
                     if (value := probe(at)) is not None:
                         known[at] = value
                         break
             if len(offsets()) == 1:
                 return _plus(_times(height, f"(({_plus(self.names[number], shift)}) // {period})"), *offsets())
         return None
+
+    def around_step(self, top: Sizes, number: int, period: int, shift: int) -> list[list[Sizes]]:
+        """The sizes on each side of a step below `top`."""
+        by = self._family.multiples[number]
+        step = top[number] // (period * by) * (period * by)
+        step -= (step + shift) % period
+        after = -(-step // by) * by
+        # A size that tiles divide may have another kernel, which tells nothing. Its neighbour then stands in.
+        sides = ((after, after + by), (after - by, after - 2 * by))
+        return [[(*top[:number], size, *top[number + 1 :]) for size in side] for side in sides]
 
     def _possible_stairs(self, values: Values, number: int) -> Iterator[tuple[int, int, int]]:
         """Rounding up or down comes first."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
-from itertools import permutations
+from itertools import permutations, product
 from typing import Any
 
 from torch_kband.formula.errors import Unsupported
@@ -15,9 +15,10 @@ from torch_kband.lower.sized.layouts import FamilyLayouts
 from torch_kband.lower.sized.literals import Numbered, Pattern
 from torch_kband.lower.sized.parameters import EVEN, Trials, with_run_time_sizes
 from torch_kband.lower.sized.samples import CEILINGS, LOPSIDED, Corner, corner, samples, spread
-from torch_kband.region.family import Family, Sizes
+from torch_kband.region.family import Family, Sizes, Unrecorded
 
 _MOST_ORDERS = 6
+_TILES = tuple(2**power for power in range(1, 13))
 
 
 class SizedSpace:
@@ -75,6 +76,15 @@ class SizedSpace:
         for sizes in self._further:
             if not any(x.covers(sizes) for x in found) and self.layouts.holds(sizes) and pattern.holds(sizes):
                 found.append(corner(sizes, self.lengths))
+        return found
+
+    def probes(self) -> set[Sizes]:
+        """The further sizes that building any schedule is likely to ask the family about: where tiles end."""
+        found = set(self._samples + self._further)
+        for number, tile in product(self.lengths, _TILES):
+            top = max(self._samples, key=lambda sizes: sizes[number])
+            for shift in (0, tile - 1):
+                found.update(*self._fitter.around_step(top, number, tile, shift))
         return found
 
     def condition(self, corners: Sequence[Corner]) -> str:
@@ -135,7 +145,10 @@ class SizedSpace:
         return Trials(names, [*ends, *layouts(1)], {unit: layouts(unit) for unit in (16, 32, 64, EVEN)})
 
     def _find_pattern(self, schedule: Schedule) -> Pattern:
-        return Pattern(self._fitter, cache(partial(self._derived, schedule)), self._samples)
+        try:
+            return Pattern(self._fitter, cache(partial(self._derived, schedule)), self._samples)
+        except Unrecorded as gap:  # a rule would go unconfirmed
+            raise Unsupported(str(gap)) from None
 
     def _derived(self, schedule: Schedule, sizes: Sizes) -> Numbered | None:
         try:
