@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -26,13 +27,15 @@ TIMED_OUT = "its first call passed the time limit"
 class FirstCall:
     """The process imports torch at once, but leaves the GPU alone until `start`, so imports can overlap other work."""
 
+    program = "benchmarks.first_call"
+
     def __init__(self, empty_compile_caches: bool = False, **environment: str) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="kband-first-call-"))
         if empty_compile_caches:
             environment |= compile_caches(self._folder)
         with (self._folder / "log").open("w") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "benchmarks.first_call", str(self._folder)],
+                [sys.executable, "-m", self.program, str(self._folder)],
                 env=os.environ | environment,
                 stdin=subprocess.PIPE,
                 stdout=log,
@@ -51,7 +54,9 @@ class FirstCall:
             time.sleep(0.05)
 
     def start(self, workload: str, size: Size, contender: str, explain: bool = False) -> None:
-        request = {"workload": workload, "size": asdict(size), "contender": contender, "explain": explain}
+        self.send(workload=workload, size=asdict(size), contender=contender, explain=explain)
+
+    def send(self, **request: Any) -> None:
         with suppress(BrokenPipeError), self._process.stdin as pipe:
             pipe.write(json.dumps(request).encode())
 
@@ -84,15 +89,20 @@ class FirstCall:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _measure(workload: str, size: dict[str, Any], contender: str, explain: bool) -> Cell:
-    case = build_case(workload, Size(**size))
+def watching_for_worker() -> Cell:
     cell: Cell = {"worker_started": False}
 
-    def watch_for_worker(event: str, arguments: tuple[Any, ...]) -> None:
+    def watch(event: str, arguments: tuple[Any, ...]) -> None:
         if event in ("subprocess.Popen", "os.posix_spawn") and WORKER_MODULE in str(arguments[1]):
             cell["worker_started"] = True
 
-    sys.addaudithook(watch_for_worker)
+    sys.addaudithook(watch)
+    return cell
+
+
+def _measure(workload: str, size: dict[str, Any], contender: str, explain: bool) -> Cell:
+    case = build_case(workload, Size(**size))
+    cell = watching_for_worker()
     if explain:
         cell["regions"], cell["seconds"] = timed(lambda: explain_regions(case))
     elif contender in ("inductor", "kband"):
@@ -103,16 +113,16 @@ def _measure(workload: str, size: dict[str, Any], contender: str, explain: bool)
     return cell
 
 
-def _serve(folder: Path) -> None:
+def serve(folder: Path, measure: Callable[..., Cell]) -> None:
     import torch._dynamo  # Every contender needs it, so it stays out of the time.
 
     (folder / "imported").touch()
     if request := sys.stdin.read():
         cell: Cell = {}
         with recording_failure(cell), torch.no_grad():
-            cell.update(_measure(**json.loads(request)))
+            cell.update(measure(**json.loads(request)))
         write_json(folder / "result.json", cell)
 
 
 if __name__ == "__main__":
-    _serve(Path(sys.argv[1]))
+    serve(Path(sys.argv[1]), _measure)
