@@ -19,7 +19,7 @@ class Model(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        total = nn.functional.logsigmoid(self.gate(x).float() + 4).mT.cumsum(-1)
+        total = (-nn.functional.softplus(self.gate(x).float() - 4)).mT.cumsum(-1)
         decay = (total[..., :, None] - total[..., None, :]).tril().exp().tril()
         mixed = (q @ k.mT * decay.to(q.dtype)) @ v
         return self.out(mixed.transpose(1, 2).flatten(2))

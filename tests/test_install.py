@@ -23,7 +23,7 @@ names = runpy.run_path(sys.argv[1])
 model, inputs = names["Model"](*names["get_init_inputs"]()), names["get_inputs"]()
 with torch.no_grad():
     torch.testing.assert_close(torch.compile(model, backend="kband")(*inputs), model(*inputs))
-kernels = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("kband::")]
+kernels = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("kband::region_")]
 print(json.dumps([sys.modules["torch_kband"].__file__, len(kernels)]))
 """
 

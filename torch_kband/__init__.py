@@ -41,6 +41,8 @@ def precompile(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Repo
     from torch_kband.offline.calls import Call
     from torch_kband.offline.run import precompile_here
 
+    if not callable(model):
+        raise TypeError(f"precompile takes a module or a function, not {type(model).__name__}")
     return precompile_here(lambda run: run(Call(model, args, kwargs)))
 
 

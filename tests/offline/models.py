@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from pathlib import Path
 
 import torch
 from typer.testing import CliRunner
@@ -9,6 +10,8 @@ from typer.testing import CliRunner
 from tests.checks import assert_matches
 from torch_kband.backend import entry
 from torch_kband.cli.main import app
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "gated_layer.py"
 
 ATTENTION = """
 import torch

@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.offline.models import ATTENTION, LOOP, all_cached, kband, lengths, marked, model_in, saved, served
+from tests.offline.models import ATTENTION, EXAMPLE, LOOP, all_cached, kband, lengths, marked, model_in, saved, served
+from torch_kband.backend.sized_search import family_space
 from torch_kband.cache.captured import Captured, CaptureError, read_captured, write_captured
 from torch_kband.cache.fingerprint import fingerprint, under_precision
 from torch_kband.cache.record import checksum
@@ -59,9 +60,9 @@ def test_a_captured_range_can_be_tuned_and_serves_every_length(interpreted, tmp_
 
 
 @pytest.mark.slow
-def test_a_target_is_compiled_without_a_gpu_and_a_rule_is_never_guessed(without_gpu, tmp_path):
+def test_a_target_is_compiled_without_a_gpu(without_gpu, tmp_path):
     kband("precompile", saved(tmp_path, LARGE), "--size", "length=8,1024..2048", "--capture", tmp_path / "regions")
-    [captured] = read_captured(tmp_path / "regions")  # the short one is not worth a GPU's kernel
+    assert len(read_captured(tmp_path / "regions")) == 1  # the short one is not worth a GPU's kernel
     assert "see --target and --ray" in kband("precompile", tmp_path / "regions", code=2)
     for cached in (False, True):
         [region] = kband("precompile", tmp_path / "regions", "--target", " H100", "--json")["regions"]
@@ -71,10 +72,17 @@ def test_a_target_is_compiled_without_a_gpu_and_a_rule_is_never_guessed(without_
     kband("cache", "export", tmp_path / "kernels.zip")
     kband("cache", "verify", tmp_path / "kernels.zip")
 
-    space = SizedSpace(captured.table.family(), lambda _: (2048,))
-    captured.table.regions.clear()  # all but those that its first guess has asked for
+
+@pytest.mark.slow
+def test_the_command_captures_regions_that_could_not_run_and_a_rule_is_never_guessed(without_gpu, tmp_path):
+    sizes = ["batch_size=1", "heads=1", "head_dim=16", "seq_len=524288,524287..524288"]  # a terabyte of scores
+    kband("precompile", EXAMPLE, *(f"--size={size}" for size in sizes), "--capture", tmp_path / "regions")
+    _, ranged = sorted(read_captured(tmp_path / "regions"), key=lambda captured: bool(captured.table))
+
+    space = family_space(ranged.table.family(), torch.device("cuda"))
+    ranged.table.regions.clear()  # all but those that it has asked for so far
     with pytest.raises(Unsupported, match="was not captured at the sizes"):
-        space.build(replace(space.starts()[0], rows=16, columns=16))
+        space.build(replace(space.starts()[0], rows=16))
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import torch
 import torch_kband
 from tests.offline.models import ATTENTION, LOOP, all_cached, kband, lengths, marked, model_in, saved, served
 from torch_kband.cache.store import CacheError, Store
+from torch_kband.settings import BUDGET_SECONDS
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 
@@ -16,6 +17,8 @@ def test_a_list_and_a_range_serve_dynamos_automatic_mode(tmp_path, monkeypatch):
     monkeypatch.setenv("KBAND_SEARCH", "off")  # as in an image that is built for production
     report = kband("precompile", path, "--size", "length = 20, 8..40", "--json")
     assert [(x["status"], x["cached"]) for x in report["regions"]] == [("replaced", False)] * 2
+    budgets = {x.budget_seconds for one in Store(tmp_path / "kband cache").records() for x in one.entries}
+    assert budgets == {BUDGET_SECONDS}  # the range does not count as a recompile, which tries one kernel
     model = model_in(saved(tmp_path))
     assert all_cached(served(model, *lengths(20, 33, 9)), 2)
     assert all_cached(served(model, marked(*lengths(12))), 1)
@@ -55,6 +58,11 @@ def test_the_function_fills_the_cache_and_leaves_no_trace(tmp_path):
     assert (region.status, region.cached) == ("replaced", False)
     assert torch.equal(state, torch.get_rng_state()) and not model[0].running_mean.any()
     assert all_cached(served(model.eval(), [x]), 1)
+
+
+def test_the_function_takes_no_file():
+    with pytest.raises(TypeError, match="a module or a function, not str"):
+        torch_kband.precompile("model.py")
 
 
 def test_a_cache_that_cannot_be_written_is_refused_before_any_search(tmp_path, monkeypatch):
@@ -97,6 +105,7 @@ def test_a_call_that_fails_costs_no_other_and_a_lost_result_is_a_failure(tmp_pat
         ("m.py", ATTENTION, ["--mode", "fast"], "mode must be one of"),
         ("m.py", ATTENTION, ["--target", "h9000"], "choose from sm_80"),
         ("m.py", ATTENTION, ["--capture", "there", "--target", "h100"], "a capture searches nothing"),
+        ("m.py", ATTENTION, ["--capture", __file__], "cannot make the folder"),
         ("m.json", "{}", ["--train"], "are for a model's file"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 50 else "",

@@ -1,7 +1,7 @@
 """A compile that writes its regions out instead of searching them. A warm start never imports this.
 
 Each region that a search could replace runs as one eager operator. So the results are right, and the rest of the graph
-is cut as it will be once the kernels exist.
+is cut as it will be once the kernels exist. A throwaway call skips the region, whose temporaries may not fit in memory.
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -17,6 +17,7 @@ from torch_kband.backend.ledger import Attempt, Job, Ledger
 from torch_kband.backend.report import Cause, Kept, RegionReport
 from torch_kband.backend.resolve import Request
 from torch_kband.backend.sized_search import checked_sizes, family_space, range_sizes
+from torch_kband.backend.splice import blank_results
 from torch_kband.backend.subject import subject_of
 from torch_kband.cache.captured import Captured, Table, write_captured
 from torch_kband.cache.fingerprint import fingerprint
@@ -26,7 +27,7 @@ from torch_kband.kernel.sized_runner import Fallback
 from torch_kband.lower.derive import derive
 from torch_kband.region.family import Family, Sizes
 from torch_kband.region.graph import Region
-from torch_kband.region.trace import tf32_allowed
+from torch_kband.region.stand_in import as_on_gpu
 
 _NO_KERNEL = Kernel("", ())
 _written: set[Path] = set()  # by this process
@@ -44,6 +45,17 @@ class _Eager:
         return fallback
 
 
+class _Blank(_Eager):
+    digest = "blank"
+
+    def runner(self, fallback: Fallback) -> Fallback:
+        def run(*inputs: torch.Tensor) -> list[torch.Tensor]:
+            region = self.family.at(tuple(inputs[size.input].shape[size.dim] for size in self.family.free))
+            return blank_results(region, inputs[0].device) if region else fallback(*inputs)
+
+        return run
+
+
 class CapturingLedger(Ledger):
     def __init__(self, job: Job, min_elements: int) -> None:
         super().__init__(job, self._capture, min_elements)
@@ -54,14 +66,14 @@ class CapturingLedger(Ledger):
             yield attempt
         for report in (attempt.report, attempt.report.backward):
             if report and report.status == "replaced":
-                self.keep(report, Kept(Cause.CAPTURED, "it runs eagerly, and waits for its search"))
+                self.keep(report, Kept(Cause.CAPTURED, "it waits for its search"))
 
     def sized_kernel(self, attempt: Attempt, request: Request, key: Hashable, family: Family) -> Any:
         as_searched = partial(self._as_searched, request=request)
         searched = Family(family.free, lambda sizes: (x := family.at(sizes)) and as_searched(x), family.rules)
         self._once(attempt, (key, request.device), lambda report: self._write(request, report, searched, None))
         attempt.kernel = _NO_KERNEL
-        return _Eager(family)
+        return (_Blank if self.job.is_throwaway else _Eager)(family)
 
     def _capture(self, request: Request, report: RegionReport, note: Callable[[Exception], None]) -> Kernel:
         if request.region.own_kernel:
@@ -106,16 +118,7 @@ class CapturingLedger(Ledger):
         return torch.device("cuda" if self.is_for_gpu(request.device) else "cpu")
 
     def _as_searched(self, region: Region, request: Request) -> Region:
-        """A trace of CPU tensors never allows TF32, where the same on a GPU would."""
-        stands_in = self._device(request).type != request.device.type
-        return _with_tf32(region) if stands_in and tf32_allowed() else region
-
-
-def _with_tf32(region: Region) -> Region:
-    if gradient := region.gradient:
-        return replace(gradient, forward=_with_tf32(gradient.forward)).region
-    steps = (replace(loop, body=_with_tf32(loop.body)).step if (loop := x.loop) else x for x in region.steps)
-    return replace(region, steps=tuple(steps), allow_tf32=True)
+        return region if self._device(request).type == request.device.type else as_on_gpu(region)
 
 
 def _table(family: Family, device: torch.device, traced: Region) -> Table:

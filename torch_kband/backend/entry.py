@@ -32,9 +32,10 @@ def _compile(
     mode: str | None,
     options: Mapping[str, Any] | None,
     report: Report | None,
+    is_throwaway: bool = False,
 ) -> Callable[..., Any]:
     settings, others = read_settings(mode, options)
-    job = Job(module, arguments, settings, inductor_options(mode, others))
+    job = Job(module, arguments, settings, inductor_options(mode, others), is_throwaway)
     on_gpu = any(dynamo.is_tensor(node) and dynamo.example(node).is_cuda for node in module.graph.nodes)
     is_active = on_gpu or settings.takes_cpu_tensors or report is not None
     advice = advice_for(module) if is_active else []
@@ -55,13 +56,14 @@ def explain_call(
     kwargs: Mapping[str, Any],
     mode: str | None = None,
     options: dict[str, Any] | None = None,
+    is_throwaway: bool = False,
 ) -> Report:
     read_settings()  # a bad setting is reported as itself, not as a failed compile
     report, compiled = Report(), set[CodeType]()
 
     def backend(module: GraphModule, arguments: Sequence[Any], **_: Any) -> Callable[..., Any]:
         compiled.add(dynamo.code_being_compiled())
-        return _compile(module, arguments, mode, options, report)
+        return _compile(module, arguments, mode, options, report, is_throwaway)
 
     bodies.take_declined()  # of earlier compiles
     try:

@@ -31,6 +31,7 @@ class Job:
     arguments: Sequence[Any]
     settings: Settings
     inductor_options: dict[str, Any]
+    is_throwaway: bool = False  # neither the call's results nor its model will be used
 
 
 @dataclass

@@ -10,7 +10,7 @@ from torch_kband.backend.autograd import Operator, training_operator
 from torch_kband.backend.ledger import Attempt, Ledger
 from torch_kband.backend.report import Cause, Kept, RegionReport
 from torch_kband.backend.shares import Share
-from torch_kband.backend.splice import eager_operator, operator_for
+from torch_kband.backend.splice import blank_operator, eager_operator, operator_for
 from torch_kband.measure.protocol import uses_atomics
 from torch_kband.region.graph import Gradient, Region
 
@@ -43,8 +43,8 @@ class StaticHalves:
 
     def kernel(self, attempt: Attempt, region: Region) -> Operator:
         kernel = self.ledger.kernel(attempt, region, self.device, self.real_inputs, self.share, self.unlifted)
-        if self.ledger.job.settings.capture_dir:
-            return eager_operator(region, self.device)
+        if (job := self.ledger.job).settings.capture_dir:
+            return (blank_operator if job.is_throwaway else eager_operator)(region, self.device)
         return operator_for(kernel, region, self.device)
 
     def plain(self, region: Region) -> Operator | None:

@@ -37,6 +37,15 @@ def eager_operator(region: Region, device: torch.device) -> torch._ops.OpOverloa
     return _operator("eager", lambda: runner, region, device)
 
 
+def blank_operator(region: Region, device: torch.device) -> torch._ops.OpOverload:
+    return _operator("blank", lambda: lambda *_: blank_results(region, device), region, device)
+
+
+def blank_results(region: Region, device: torch.device) -> list[torch.Tensor]:
+    """Values that later code can divide by, or index with."""
+    return [spec.empty(device).fill_(not spec.is_integer) for spec in region.output_specs]
+
+
 def run_eagerly(region: Region, inputs: Sequence[torch.Tensor], outputs: Sequence[TensorSpec]) -> list[torch.Tensor]:
     device = inputs[0].device
     with torch.autocast(device.type, enabled=False):

@@ -75,11 +75,19 @@ def write_captured(folder: Path, captured: Captured) -> None:
     """Any number of processes may write to one folder. Raises `CaptureError`."""
     if len(text := captured.to_text()) > MOST_BYTES:
         raise CaptureError(f"the captured region is larger than {MOST_BYTES:,} bytes")
+    make_folder(folder)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         files.write_text(folder / captured.file_name, text)
     except OSError as error:
         raise CaptureError(f"cannot write to {folder} ({error.strerror})") from None
+
+
+def make_folder(folder: Path) -> None:
+    """Raises `CaptureError`."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise CaptureError(f"cannot make the folder {folder} ({error.strerror})") from None
 
 
 def read_captured(path: Path) -> list[Captured]:

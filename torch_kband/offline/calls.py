@@ -16,10 +16,11 @@ class Call:
     model: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
+    is_throwaway: bool = False  # the model and its inputs were made for this call alone
 
     def report(self, mode: str | None, **options: Any) -> Report:
         with _leaving_no_trace(self.model):
-            return explain_call(self.model, self.args, self.kwargs, mode, options)
+            return explain_call(self.model, self.args, self.kwargs, mode, options, self.is_throwaway)
 
 
 Run = Callable[[Call], Report]

@@ -68,7 +68,8 @@ def call_at(file: ModelFile, point: Point, device: torch.device, train: bool) ->
     if train and not any(x.requires_grad for x in (*model.parameters(), *moved.values())):
         for x in moved.values():  # a bare function: the layers before it will want gradients
             x.requires_grad_(x.is_floating_point())
-    return Call(model, *tree_map_only(torch.Tensor, lambda x: moved[id(x)], inputs))
+    args, kwargs = tree_map_only(torch.Tensor, lambda x: moved[id(x)], inputs)
+    return Call(model, args, kwargs, is_throwaway=True)
 
 
 def _tensors(inputs: Inputs) -> list[torch.Tensor]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from torch_kband.backend.report import RegionReport, Report
-from torch_kband.cache.captured import Captured, read_captured
+from torch_kband.cache.captured import Captured, make_folder, read_captured
 from torch_kband.cache.fingerprint import Fingerprint, fingerprint
 from torch_kband.cache.store import CacheError, Store
 from torch_kband.offline.calls import Calls
@@ -36,6 +36,7 @@ def unstored(report: Report) -> list[str]:
 
 
 def capture(calls: Calls, folder: Path, mode: str | None = None) -> Report:
+    make_folder(folder)
     return calls(lambda call: call.report(mode, capture_dir=folder, fallback="eager"))
 
 
