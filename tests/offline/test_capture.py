@@ -6,9 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.offline.models import ATTENTION, EXAMPLE, LOOP, all_cached, kband, lengths, marked, model_in, saved, served
-from torch_kband.backend.sized_search import family_space
-from torch_kband.cache.captured import Captured, CaptureError, read_captured, write_captured
+from tests.offline.models import ATTENTION, LOOP, all_cached, kband, lengths, marked, model_in, saved, served
+from torch_kband.cache.captured import Captured, CaptureError, Table, read_captured, write_captured
 from torch_kband.cache.fingerprint import fingerprint, under_precision
 from torch_kband.cache.record import checksum
 from torch_kband.cache.store import Store
@@ -16,6 +15,7 @@ from torch_kband.formula.errors import Unsupported
 from torch_kband.lower.sized.space import SizedSpace
 from torch_kband.measure.client import Gate
 from torch_kband.offline import targets
+from torch_kband.region.family import Family, FreeSize
 from torch_kband.region.trace import trace_region
 
 LARGE = ATTENTION.replace("2, 24", "2, 2048")  # a GPU takes no smaller region
@@ -74,15 +74,10 @@ def test_a_target_is_compiled_without_a_gpu(without_gpu, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_command_captures_regions_that_could_not_run_and_a_rule_is_never_guessed(without_gpu, tmp_path):
-    sizes = ["batch_size=1", "heads=1", "head_dim=16", "seq_len=524288,524287..524288"]  # a terabyte of scores
-    kband("precompile", EXAMPLE, *(f"--size={size}" for size in sizes), "--capture", tmp_path / "regions")
-    _, ranged = sorted(read_captured(tmp_path / "regions"), key=lambda captured: bool(captured.table))
-
-    space = family_space(ranged.table.family(), torch.device("cuda"))
-    ranged.table.regions.clear()  # all but those that it has asked for so far
-    with pytest.raises(Unsupported, match="was not captured at the sizes"):
-        space.build(replace(space.starts()[0], rows=16))
+def test_the_command_captures_regions_that_could_not_run(without_gpu, tmp_path):
+    sizes = "length=524288,524287..524288"  # terabytes of scores
+    kband("precompile", saved(tmp_path), "--size", sizes, "--capture", tmp_path / "regions")
+    assert sorted(bool(captured.table) for captured in read_captured(tmp_path / "regions")) == [False, True]
 
 
 @pytest.mark.slow
@@ -114,6 +109,19 @@ def test_a_capture_on_a_cpu_has_the_precision_that_a_gpu_would(without_gpu, tmp_
     regions = read_captured(tmp_path / "regions")
     facts = [(x.device, x.precision, x.region.allow_tf32, x.region.forward.loops[0].body.allow_tf32) for x in regions]
     assert facts == [("cuda", "tf32", True, True)] * 2 and fingerprint(torch.device("cpu")) == before
+
+
+def test_a_rule_is_not_guessed_where_its_sizes_were_not_captured():
+    def region_at(sizes):
+        x = torch.empty(*sizes, 16, device="meta")
+        return regions.setdefault(sizes, trace_region(lambda x: (x @ x.mT + len(x) // 7).sigmoid() @ x, [x]))
+
+    regions, free = {}, (FreeSize(0, 0, 64, 2),)
+    whole = SizedSpace(Family(free, region_at), lambda _: (67,))
+    space = SizedSpace(Table(free, (), dict(regions)).family(), lambda _: (67,))
+    assert whole.build(start := whole.starts()[0])
+    with pytest.raises(Unsupported, match="was not captured at the sizes"):
+        space.build(start)
 
 
 def test_a_file_survives_an_editor_and_a_file_manager(sample):
