@@ -11,11 +11,10 @@ from torch_kband.cache.captured import Captured, CaptureError, Table, read_captu
 from torch_kband.cache.fingerprint import fingerprint, under_precision
 from torch_kband.cache.record import checksum
 from torch_kband.cache.store import Store
-from torch_kband.formula.errors import Unsupported
 from torch_kband.lower.sized.space import SizedSpace
 from torch_kband.measure.client import Gate
 from torch_kband.offline import targets
-from torch_kband.region.family import Family, FreeSize
+from torch_kband.region.family import Family, FreeSize, Unrecorded
 from torch_kband.region.trace import trace_region
 
 LARGE = ATTENTION.replace("2, 24", "2, 2048")  # a GPU takes no smaller region
@@ -112,16 +111,19 @@ def test_a_capture_on_a_cpu_has_the_precision_that_a_gpu_would(without_gpu, tmp_
 
 
 def test_a_rule_is_not_guessed_where_its_sizes_were_not_captured():
-    def region_at(sizes):
+    def region_at(sizes, parts):
         x = torch.empty(*sizes, 16, device="meta")
-        return regions.setdefault(sizes, trace_region(lambda x: (x @ x.mT + len(x) // 7).sigmoid() @ x, [x]))
+        return trace_region(lambda x: (x @ x.mT).tril(len(x) // parts) @ x, [x])
 
-    regions, free = {}, (FreeSize(0, 0, 64, 2),)
-    whole = SizedSpace(Family(free, region_at), lambda _: (67,))
-    space = SizedSpace(Table(free, (), dict(regions)).family(), lambda _: (67,))
-    assert whole.build(start := whole.starts()[0])
-    with pytest.raises(Unsupported, match="was not captured at the sizes"):
-        space.build(start)
+    def space(family):
+        return SizedSpace(family, lambda _: (67,))
+
+    # Rounding down is told from rounding up by sizes that a plain length never asks about.
+    asked, free = [], (FreeSize(0, 0, 64, 2),)
+    space(Family(free, lambda sizes: asked.append(sizes) or region_at(sizes, 1)))
+    assert space(Family(free, lambda sizes: region_at(sizes, 4))).starts()
+    with pytest.raises(Unrecorded, match="was not captured at the sizes"):
+        space(Table(free, (), {sizes: region_at(sizes, 4) for sizes in asked}).family())
 
 
 def test_a_file_survives_an_editor_and_a_file_manager(sample):

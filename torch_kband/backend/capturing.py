@@ -4,7 +4,7 @@ Each region that a search could replace runs as one eager operator. So the resul
 is cut as it will be once the kernels exist. A throwaway call skips the region, whose temporaries may not fit in memory.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -49,7 +49,7 @@ class _Blank(_Eager):
     digest = "blank"
 
     def runner(self, fallback: Fallback) -> Fallback:
-        def run(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        def run(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
             region = self.family.at(tuple(inputs[size.input].shape[size.dim] for size in self.family.free))
             return blank_results(region, inputs[0].device) if region else fallback(*inputs)
 
@@ -110,7 +110,7 @@ class CapturingLedger(Ledger):
         assert settings.capture_dir is not None
         # A family is tuned at the sizes at which it was first met, as in a compile that searches.
         if (path := settings.capture_dir / captured.file_name) not in _written or not path.exists():
-            table = family and _table(family, self._device(request), region)
+            table = _table(family, self._device(request), region) if family else None
             write_captured(settings.capture_dir, replace(captured, table=table))
             _written.add(path)
 

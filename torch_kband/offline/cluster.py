@@ -1,5 +1,6 @@
 """Seats on the machines of a Ray cluster. They share no files: regions go out and records come back as text."""
 
+import logging
 import socket
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -70,7 +71,7 @@ class RaySeat:
             def cached(report: RegionReport) -> None:
                 report.cached = True
                 fill_in(report, entry)
-                report.status, report.source = "replaced", entry.kernel and entry.kernel.source
+                report.status, report.source = "replaced", entry.kernel.source if entry.kernel else None
 
             return reported(captured, cached)
         known = _encoded([*results.elsewhere(), record.Record(captured.key, results.fingerprint, entries)])
@@ -96,7 +97,7 @@ def cluster_seats(address: str, kind: str) -> Iterator[list[RaySeat]]:
     import ray
 
     try:
-        ray.init(address, log_to_driver=False, logging_level="ERROR")
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:
         raise BadInput(f"cannot join the Ray cluster at {address}: {_last_words(error)}") from None
     try:

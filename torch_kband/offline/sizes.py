@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 MOST_CALLS = 256
 MOST_SIZE = 2**31 - 1
@@ -27,9 +28,15 @@ class Point:
         return ", ".join(f"{name}={value}{' (dynamic)' * (name in self.others)}" for name, value in self.values.items())
 
 
+class _Choice(NamedTuple):
+    value: int
+    top: int
+    other: int | None = None
+
+
 def points_of(texts: Sequence[str]) -> list[Point]:
     """Every combination. Raises `BadInput`."""
-    choices: dict[str, list[tuple[int, int, int | None]]] = {}
+    choices: dict[str, list[_Choice]] = {}
     for text in texts:
         name, separator, items = (part.strip() for part in text.partition("="))
         if not (name and separator):
@@ -38,19 +45,25 @@ def points_of(texts: Sequence[str]) -> list[Point]:
         choices[name] = list(dict.fromkeys([*choices.get(name, ()), *found]))
     if (count := math.prod(map(len, choices.values()))) > MOST_CALLS:
         raise BadInput(f"these sizes make {count:,} calls, and the limit is {MOST_CALLS}; a range makes only two")
-    return [
-        Point(*({name: x[part] for name, x in zip(choices, chosen) if x[part] is not None} for part in range(3)))  # type: ignore[misc]
-        for chosen in itertools.product(*choices.values())
-    ]
+    return [_point(dict(zip(choices, chosen))) for chosen in itertools.product(*choices.values())]
 
 
-def _choices(item: str, text: str) -> list[tuple[int, int, int | None]]:
+def _point(chosen: dict[str, _Choice]) -> Point:
+    return Point(
+        {name: x.value for name, x in chosen.items()},
+        {name: x.top for name, x in chosen.items()},
+        {name: x.other for name, x in chosen.items() if x.other is not None},
+    )
+
+
+def _choices(item: str, text: str) -> list[_Choice]:
     """A range is compiled at its top, where it is tuned, and at its bottom, where the model may take another branch."""
     found = re.fullmatch(r"\s*([0-9]{1,10})\s*(?:\.\.\s*([0-9]{1,10})\s*)?", item)
     low, high = (int(found[1]), int(found[2] or found[1])) if found else (0, 0)
     if not 0 < low <= high <= MOST_SIZE:
         raise BadInput(f"{item.strip()!r} in {text!r} is no size or rising range from 1 to {MOST_SIZE:,}; {_FORM}")
     if low == high:
-        return [(low, low, None)]
+        return [_Choice(low, low)]
     least = max(low, 2)  # Dynamo compiles a size of 1 apart
-    return [(high, high, low), (least, high, least + 1 if least == high else high), *[(1, high, None)] * (low == 1)]
+    bottom = [_Choice(least, high, high)] if least < high else []
+    return [_Choice(high, high, low), *bottom, *([_Choice(1, high)] if low == 1 else [])]

@@ -70,7 +70,7 @@ def compile_for(captured: Captured, target: Target) -> RegionReport:
         if entry is None:
             store.put(captured.key, absent, entry := _first_guess(captured, target))
         fill_in(report, entry)
-        report.source = entry.kernel and entry.kernel.source
+        report.source = entry.kernel.source if entry.kernel else None
         raise Kept(Cause.UNMEASURED, f"it compiles for sm_{target.architecture}, and meets the gate at its first use")
 
     return reported(captured, work)
@@ -79,8 +79,8 @@ def compile_for(captured: Captured, target: Target) -> RegionReport:
 def _first_guess(captured: Captured, target: Target) -> Entry:
     if captured.unlifted:
         raise Kept(Cause.NOT_LIFTED, captured.unlifted)
-    family, device = captured.table and captured.table.family(), torch.device("cuda")
-    sized = family and family_space(family, device)
+    family, device = captured.table.family() if captured.table else None, torch.device("cuda")
+    sized = family_space(family, device) if family else None
     checked = checked_sizes(sized, device) if sized else []
     # With a ragged length, which has a binary of its own.
     regions = [region for sizes in checked[:1] + checked[-1:] if family and (region := family.at(sizes))]
