@@ -70,6 +70,7 @@ def precompile_elsewhere(calls: Calls, mode: str | None, target: Target | None, 
 def captured_regions(calls: Calls, mode: str | None) -> tuple[list[Captured], Report]:
     with tempfile.TemporaryDirectory(prefix="kband-capture-") as folder:
         report = capture(calls, Path(folder), mode)
+        torch.cuda.empty_cache()  # other processes will search on this GPU
         return read_captured(Path(folder)), report
 
 
