@@ -31,5 +31,6 @@ def test_it_is_the_region_that_a_gpu_traces(function, precision):
     with under_precision(precision):
         on_cpu, on_gpu = (rolled(function, specs, [torch.device(name)]) for name in ("cpu", "cuda:0"))
         assert on_cpu != on_gpu and bool(on_gpu.loops) == (function is loop)
+        assert not any(x.has_empty_tensor for x in (on_gpu, *(loop.body for loop in on_gpu.loops)))
         assert as_on_gpu(on_cpu).key == on_gpu.key
         assert as_on_gpu(Gradient(on_cpu, (0,), (0,)).region).key == Gradient(on_gpu, (0,), (0,)).region.key

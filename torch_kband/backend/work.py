@@ -50,7 +50,7 @@ def work_of(meaning: Meaning) -> Work | None:
     if not (meaning.is_exact and meaning.trace):
         return None
     region = meaning.trace.region
-    if any(0 in spec.shape or spec.dtype.is_complex or spec.dtype == torch.float64 for spec in region.specs):
+    if region.has_empty_tensor or any(spec.dtype.is_complex or spec.dtype == torch.float64 for spec in region.specs):
         return None
     if any(_LEFT_ALONE.search(step.name) or not is_functional(step.name, step.overload) for step in region.steps):
         return None

@@ -177,6 +177,12 @@ class Region:
         return self.inputs + tuple(result for step in self.steps for result in step.results)
 
     @cached_property
+    def has_empty_tensor(self) -> bool:
+        """What logsigmoid saves for its backward pass does not count: on a GPU it is always empty."""
+        made = (step.results[:1] if step.name == "log_sigmoid_forward" else step.results for step in self.steps)
+        return any(size < 1 for specs in (self.inputs, *made) for spec in specs for size in spec.shape)
+
+    @cached_property
     def output_specs(self) -> tuple[TensorSpec, ...]:
         specs = (self.specs[ref.number] for ref in self.outputs)
         return tuple(TensorSpec(spec.shape, spec.strides, spec.dtype) for spec in specs)

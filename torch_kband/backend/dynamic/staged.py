@@ -74,7 +74,7 @@ class Staged:
             values = [symbols.number_at(x, values_of(sizes)) for x in inverses.values()]
             region = self.flow_at(values).between(core.inputs, core.outputs)
             is_whole = all(region.inputs[x.input].shape[x.dim] == size for x, size in zip(free, sizes))
-            if not is_whole or any(size < 1 for spec in region.specs for size in spec.shape):
+            if not is_whole or region.has_empty_tensor:
                 raise Untraceable("the function has no such sizes")
             return region
 

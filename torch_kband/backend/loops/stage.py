@@ -219,7 +219,7 @@ class LoopStage:
         specs = (*bare.specs, *loop.body.specs)
         if odd := next((x.dtype for x in specs if x.dtype.is_complex or x.dtype == torch.float64), None):
             raise Kept(Cause.NOT_LIFTED, f"kernels do not compute in {odd}")
-        if any(0 in spec.shape for spec in specs):
+        if bare.has_empty_tensor or loop.body.has_empty_tensor:
             raise Kept(Cause.TOO_SMALL, "a tensor is empty")
 
     def _choose(self, options: list[Core], device: torch.device) -> Core:

@@ -44,7 +44,7 @@ class FamilyLayouts:
         """Whether the family has a region there, with these layouts and nothing empty."""
         specs = self._specs_at(sizes)
         region = self._family.at(sizes)
-        if specs is None or region is None or any(0 in spec.shape for spec in region.forward.specs):
+        if specs is None or region is None or region.forward.has_empty_tensor:
             return False
         return all(
             spec.shape == layout.shape
