@@ -74,7 +74,8 @@ def _enter_fla(case: Case, operator: str) -> Entrant:
     arguments = _with_gradients(case, family.arrange(*case.inputs))
     call = family.bind(operator, arguments)
     if case.size.backward:
-        return Entrant(Step(call, arguments, view), partial(through, family.arrange, case.inputs))
+        step = Step(lambda: fla_operators.first_output(call()), arguments, view)
+        return Entrant(step, partial(through, family.arrange, case.inputs))
     return Entrant(call, view)
 
 

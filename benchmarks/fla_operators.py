@@ -51,8 +51,13 @@ class Family:
         return lambda: function(*positional, **keywords)
 
 
+def first_output(result: Any) -> Tensor:
+    """The others, such as a final state, are no part of the workload."""
+    return result[0] if isinstance(result, tuple) else result
+
+
 def workload_layout(result: Any) -> Tensor:
-    output = result[0] if isinstance(result, tuple) else result
+    output = first_output(result)
     return output.transpose(1, 2) if output.ndim == 4 else output
 
 
