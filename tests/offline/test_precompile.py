@@ -1,11 +1,16 @@
 """What is precompiled is what a later compile looks up."""
 
+import os
+
 import pytest
 import torch
 
 import torch_kband
 from tests.offline.models import ATTENTION, LOOP, all_cached, kband, lengths, marked, model_in, saved, served
+from torch_kband.cache.database import Row
 from torch_kband.cache.store import CacheError, Store
+from torch_kband.offline.model_files import call_at, open_model
+from torch_kband.offline.sizes import points_of
 from torch_kband.settings import BUDGET_SECONDS
 
 pytestmark = pytest.mark.usefixtures("interpreted")
@@ -50,7 +55,7 @@ def test_an_exported_model_serves_itself_and_its_source(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_function_fills_the_cache_and_leaves_no_trace(tmp_path):
+def test_the_function_fills_the_cache_and_leaves_no_trace(tmp_path, monkeypatch):
     model = torch.nn.Sequential(torch.nn.BatchNorm1d(24), model_in(saved(tmp_path)), torch.nn.Dropout())
     [[x]], state = lengths(24), torch.get_rng_state()
     with torch.no_grad():
@@ -58,6 +63,58 @@ def test_the_function_fills_the_cache_and_leaves_no_trace(tmp_path):
     assert (region.status, region.cached) == ("replaced", False)
     assert torch.equal(state, torch.get_rng_state()) and not model[0].running_mean.any()
     assert all_cached(served(model.eval(), [x]), 1)
+
+    kband("cache", "export", tmp_path / "old.zip")
+    monkeypatch.setenv("KBAND_BUNDLES", str(tmp_path / "old.zip"))
+    monkeypatch.setenv("KBAND_CACHE_DIR", str(tmp_path / "next"))
+    with torch.no_grad():
+        assert all_cached(torch_kband.precompile(model, x).regions, 1)
+    kband("cache", "export", tmp_path / "new.zip")
+    assert (tmp_path / "new.zip").read_bytes() == (tmp_path / "old.zip").read_bytes()
+
+
+@pytest.mark.slow
+def test_a_captured_range_outlives_a_graph_break(tmp_path):
+    path = saved(tmp_path, ATTENTION.replace("q @ k.mT", "torch._dynamo.graph_break() or q @ k.mT"))
+    [region] = kband("precompile", path, "--size", "length=8..40", "--capture", tmp_path / "a", "--json")["regions"]
+    assert served(model_in(path), *lengths(20, 13), capture_dir=tmp_path / "b")[-1].key == region["key"]
+
+
+def test_a_number_that_follows_a_range_is_pointed_out(tmp_path, capsys):
+    file = open_model(saved(tmp_path, ATTENTION.replace("(shape)]", "(shape), length]")))
+    call_at(file, points_of(["length=8..40"])[0], torch.device("cpu"), train=False)
+    assert "a Python number among the inputs follows length" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_an_exported_input_keeps_its_layout_at_another_size(tmp_path):
+    class Sum(torch.nn.Module):
+        def forward(self, x, y):
+            return x + y
+
+    def inputs(length):
+        return torch.ones(2, length, 3, 4).transpose(1, 2), torch.ones(2, 1, length, 4).expand(2, 3, length, 4)
+
+    shapes = [{2: torch.export.Dim.DYNAMIC}] * 2
+    torch.export.save(torch.export.export(Sum(), inputs(5), dynamic_shapes=shapes), tmp_path / "m.pt2")
+    resized = open_model(tmp_path / "m.pt2").inputs({"x:2": 7})[0]
+    assert [(x.shape, x.stride()) for x in resized] == [(x.shape, x.stride()) for x in inputs(7)]
+
+
+def test_a_file_runs_as_a_script_and_disturbs_nothing(tmp_path, monkeypatch, capfd):
+    start = "import argparse, os\nargparse.ArgumentParser().parse_args()\nos.chdir('data')\nos.write(1, b'building')\n"
+    text = ATTENTION.replace('print("making inputs")', "os.stat('tokens')").replace("(q @ k.mT).sigmoid() @ v", "q")
+    (tmp_path / "data" / "tokens").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["kband", "precompile"])
+    kband("precompile", saved(tmp_path, start + text), "--size", "length=5")
+    printed = capfd.readouterr()
+    assert os.path.samefile(".", tmp_path) and "building" in printed.err and not printed.out
+
+
+def test_a_tilde_that_names_no_user_is_part_of_a_name():
+    assert "does not exist" in kband("precompile", "~old model.py", code=2)
+    assert "cannot be read" in kband("cache", "import", "~old kernels.zip", "--trust", code=2)
 
 
 def test_the_function_takes_no_file():
@@ -79,6 +136,7 @@ def test_a_call_that_fails_costs_no_other_and_a_lost_result_is_a_failure(tmp_pat
 
     monkeypatch.delenv("KBAND_STRICT")
     monkeypatch.setattr(Store, "change", full)
+    monkeypatch.setattr(Store, "rows", lambda *_: [Row("of an earlier search", b"", 1.0)])
     path = saved(tmp_path, ATTENTION.replace('print("making inputs")', "1 / (length - 7)"))
     with pytest.warns(UserWarning, match="disk is full"):
         report = kband("precompile", path, "--size", "length=7,20", "--json", code=1)
@@ -90,6 +148,8 @@ def test_a_call_that_fails_costs_no_other_and_a_lost_result_is_a_failure(tmp_pat
     ("name", "text", "arguments", "words"),
     [
         ("absent.py", None, [], "does not exist"),
+        ("m" * 300 + ".py", None, [], "cannot be read"),
+        ("m.py", "open('weights.pt')", [], "No such file or directory: 'weights.pt'"),
         ("m.txt", ATTENTION, [], "neither a .py file nor a .pt2"),
         ("m.pt2", "PK", [], "not an archive from torch.export.save"),
         ("m.py", "def (", [], "SyntaxError"),
@@ -120,3 +180,5 @@ def test_without_a_gpu_the_command_says_what_would_work(tmp_path, monkeypatch):
     monkeypatch.delenv("KBAND_INTERPRET")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert "--capture, --target or --ray" in kband("precompile", saved(tmp_path), code=2)
+    monkeypatch.setenv("KBAND_SEARCH", "off")
+    assert "nothing would be looked up" in kband("explain", saved(tmp_path), code=2)

@@ -18,7 +18,7 @@ from torch_kband.cache.bundles.locations import open_bundle
 from torch_kband.cache.record import Record
 from torch_kband.cache.store import CacheError, Store
 from torch_kband.cli import cache_views
-from torch_kband.cli.output import CHECK_FAILED, AsJson, fail, print_json, print_lines, settings
+from torch_kband.cli.output import CHECK_FAILED, AsJson, expanded, fail, print_json, print_lines, settings
 
 _WHERE = "A path, package://NAME/PATH, or an fsspec URL."
 _KEY_HELP = "The start of a key from `kband cache list`."
@@ -135,8 +135,8 @@ def export(
     if not records:
         fail(f"nothing is written to {out}. {_none_in(bundles, card)}")
     try:
-        data = pack(records, note, sign.expanduser() if sign else None)
-        files.write_output(out.expanduser(), data)
+        data = pack(records, note, expanded(sign) if sign else None)
+        files.write_output(expanded(out), data)
     except (BundleError, OSError) as error:
         fail(f"cannot write {out}: {getattr(error, 'strerror', None) or error}")
     facts = {"name": str(out), **cache_views.counts(records), "bytes": len(data), "sha256": archive.sha256(data)}
@@ -169,8 +169,8 @@ def import_bundles(
 
 
 def _open(location: str, signed_by: Sequence[Path] | None = None) -> Bundle:
-    keys = [path.expanduser() for path in signed_by] if signed_by else settings().bundle_keys
-    return open_bundle(location if "://" in location else str(Path(location).expanduser()), keys)
+    keys = [expanded(path) for path in signed_by] if signed_by else settings().bundle_keys
+    return open_bundle(location if "://" in location else str(expanded(location)), keys)
 
 
 def _verified(location: str, signed_by: Sequence[Path] | None) -> cache_views.Facts:

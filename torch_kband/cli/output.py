@@ -1,7 +1,12 @@
 """What all commands print, and how they end on bad input."""
 
+import ctypes
 import json
-from collections.abc import Iterable, Sequence
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -27,6 +32,27 @@ def settings() -> Settings:
         return read_settings()[0]
     except ValueError as error:
         fail(str(error))
+
+
+def expanded(path: Path | str) -> Path:
+    """`Path.expanduser` raises for a name like ~old.zip, which a shell leaves as it is."""
+    return Path(os.path.expanduser(path))
+
+
+@contextmanager
+def printing_to_stderr() -> Iterator[None]:
+    """Also what C code and child processes print, such as the build of an extension."""
+    flush = ctypes.CDLL(None).fflush
+    flush(None)
+    saved = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        flush(None)
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def print_json(data: Any) -> None:

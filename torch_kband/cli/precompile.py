@@ -1,14 +1,23 @@
 """`kband precompile` and `kband explain`."""
 
-import sys
+import os
+import time
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from torch_kband.cli.output import CHECK_FAILED, AsJson, fail, print_json, print_lines, settings
+from torch_kband.cli.output import (
+    CHECK_FAILED,
+    AsJson,
+    expanded,
+    fail,
+    print_json,
+    print_lines,
+    printing_to_stderr,
+    settings,
+)
 
 if TYPE_CHECKING:  # `kband --help` does not wait for torch
     from torch_kband.backend.report import Report
@@ -51,8 +60,8 @@ def precompile(
     as_json: AsJson = False,
 ) -> None:
     """Search a model's regions on all local GPUs, and fill the cache. If it is stopped, the same command resumes."""
-    folder, file = capture or settings().capture_dir, file.expanduser()
-    is_captured = file.is_dir() or file.suffix.lower() == ".json"
+    folder, file = capture or settings().capture_dir, expanded(file)
+    is_captured = os.path.isdir(file) or file.suffix.lower() == ".json"
     if is_captured and (sizes or train or mode or capture):
         fail("--size, --train, --mode and --capture are for a model's file; captured regions have theirs already")
     if folder and not is_captured and (target is not None or ray is not None):
@@ -67,11 +76,12 @@ def precompile(
         if address is not None:
             cluster.check_address(address)
         if folder and not is_captured:
-            return run.capture(_calls(file, sizes, train, mode, problems), folder.expanduser().absolute(), mode)
+            return run.capture(_calls(file, sizes, train, mode, problems), expanded(folder).absolute(), mode)
         run.check_cache()
+        started = time.time()
         if is_captured:
             regions = read_captured(file) or fail(f"{file} holds no captured region")
-            report = Report(run.search_regions(regions, card, address))
+            report = run.with_shipped(Report(run.search_regions(regions, card, address)))
         elif card or address:
             report = run.precompile_elsewhere(_calls(file, sizes, train, mode, problems), mode, card, address)
         else:
@@ -79,7 +89,7 @@ def precompile(
             if calls.device.type == "cpu" and not settings().interpret:
                 fail("torch sees no GPU to search on. Use --capture, --target or --ray, or KBAND_INTERPRET=1")
             report = run.precompile_here(calls, mode)
-        problems += run.unstored(report)
+        problems += run.unstored(report, started)
         return report
 
     _finish(work, as_json)
@@ -93,8 +103,15 @@ def explain(
     as_json: AsJson = False,
 ) -> None:
     """Compile a model as torch.compile would under the KBAND_* variables, and say what became of each region."""
-    settings()
-    _finish(lambda problems: _calls(file.expanduser(), sizes, train, mode, problems)(lambda x: x.report(mode)), as_json)
+    chosen = settings()
+
+    def work(problems: list[str]) -> "Report":
+        calls = _calls(expanded(file), sizes, train, mode, problems)
+        if calls.device.type == "cpu" and not (chosen.search or chosen.takes_cpu_tensors):
+            fail("torch sees no GPU, so nothing would be looked up in the cache or the bundles")
+        return calls(lambda call: call.report(mode))
+
+    _finish(work, as_json)
 
 
 def _calls(file: Path, sizes: Sequence[str] | None, train: bool, mode: str | None, problems: list[str]) -> "FileCalls":
@@ -117,7 +134,7 @@ def _finish(work: Callable[[list[str]], "Report"], as_json: bool) -> None:
         from torch_kband.offline.sizes import BadInput
 
         try:
-            with redirect_stdout(sys.stderr):  # what the model prints is no part of the report
+            with printing_to_stderr():  # what the model prints is no part of the report
                 report = work(problems)
         except (BadInput, CaptureError, CacheError) as error:
             fail(str(error))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from torch_kband.cli.output import CHECK_FAILED, AsJson, fail, print_json, print_table, settings
+from torch_kband.cli.output import CHECK_FAILED, AsJson, expanded, fail, print_json, print_table, settings
 from torch_kband.search.skills.library import Library, read_bundle, write_bundle
 from torch_kband.search.skills.skill import Skill, SkillError
 
@@ -52,10 +52,10 @@ def show(
 def export(out: Annotated[Path, typer.Argument(help="The JSON file to write.")]) -> None:
     """Write all skills to one file. Exits with 1 if some of the library could not be read."""
     library, skills = _open()
-    if not skills and out.expanduser().is_file():  # most likely a slip for `import`
+    if not skills and expanded(out).is_file():  # most likely a slip for `import`
         fail(f"there are no skills in {library.folder}, so {out} is left as it is")
     try:
-        write_bundle(out.expanduser(), skills)
+        write_bundle(expanded(out), skills)
     except SkillError as error:
         fail(str(error))
     typer.echo(f"Skills written to {out}: {len(skills)}", err=True)
@@ -71,7 +71,7 @@ def import_skills(
     library, before = _open()
     known, added = set(before), 0
     try:
-        skills = read_bundle(file.expanduser())
+        skills = read_bundle(expanded(file))
         for skill in skills:
             stored = library.add(skill)
             if stored not in known:

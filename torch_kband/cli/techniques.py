@@ -3,12 +3,11 @@
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from torch_kband.cli.output import CHECK_FAILED, AsJson, fail, print_json, print_table, settings
+from torch_kband.cli.output import CHECK_FAILED, AsJson, expanded, fail, print_json, print_table, settings
 
 if TYPE_CHECKING:
     from torch_kband.search.techniques.check import Outcome
@@ -113,7 +112,7 @@ def _chosen(names: Sequence[str]) -> list["Pack"]:
             named = [pack for pack in known if pack.name.lower() == name.lower()]
             if not named and not os.path.exists(os.path.expanduser(name)):
                 fail(f"{name!r} is no folder and no pack; the packs are {', '.join(pack.name for pack in known)}")
-            chosen += named[:1] or read_packs(Path(name).expanduser())
+            chosen += named[:1] or read_packs(expanded(name))
     except PackError as error:
         fail(str(error))
     return list(dict.fromkeys(chosen)) or known

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from torch_kband import files
-from torch_kband.cli.output import CHECK_FAILED, fail
+from torch_kband.cli.output import CHECK_FAILED, expanded, fail
 from torch_kband.search.llm.trajectories import trajectories
 
 app = typer.Typer(help="Recorded LLM exchanges as training data.", no_args_is_help=True)
@@ -23,7 +23,7 @@ def export(
     Exits with 1 if damaged files were left out, or if there is nothing to export.
     """
     try:
-        rows, problems = trajectories(folder.expanduser())
+        rows, problems = trajectories(expanded(folder))
     except OSError as error:
         fail(f"{folder} {files.cause(error)}")
     for problem in problems:
@@ -35,7 +35,7 @@ def export(
         typer.echo(text, nl=False)
     else:
         try:
-            files.write_output(output.expanduser(), text)
+            files.write_output(expanded(output), text)
         except OSError as error:
             fail(f"cannot write {output} ({error.strerror})")
         typer.echo(f"Exchanges written to {output}: {len(rows)}")

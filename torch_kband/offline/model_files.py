@@ -2,9 +2,11 @@
 
 import ast
 import itertools
+import os
 import sys
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol
@@ -15,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch_kband import files
 from torch_kband.offline.calls import Call
 from torch_kband.offline.sizes import BadInput, Point
+from torch_kband.offline.spread import tell
 
 MOST_SOURCE_BYTES = 4 << 20
 _modules = itertools.count()
@@ -35,16 +38,18 @@ class ModelFile(Protocol):
 def open_model(path: Path) -> ModelFile:
     """Raises `BadInput`."""
     kinds: dict[str, Callable[[Path], ModelFile]] = {".py": _PythonFile, ".pt2": _ExportedFile}
-    if not path.is_file():
-        raise BadInput(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}")
-    if path.suffix.lower() not in kinds:
-        raise BadInput(f"{path} is neither a .py file nor a .pt2 file from torch.export")
     try:
+        if not path.is_file():
+            raise BadInput(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}")
+        if path.suffix.lower() not in kinds:
+            raise BadInput(f"{path} is neither a .py file nor a .pt2 file from torch.export")
         return kinds[path.suffix.lower()](path)
     except BadInput:
         raise
     except (Exception, SystemExit) as error:
-        cause = files.cause(error) if isinstance(error, OSError) else f"cannot be loaded: {in_words(error)}"
+        # Not an error about another file, such as the weights that this one opens.
+        is_own = isinstance(error, OSError) and error.filename in (str(path), os.path.abspath(path))
+        cause = files.cause(error) if isinstance(error, OSError) and is_own else f"cannot be loaded: {in_words(error)}"
         raise BadInput(f"{path} {cause}") from None
 
 
@@ -59,12 +64,15 @@ def call_at(file: ModelFile, point: Point, device: torch.device, train: bool) ->
         moved[id(x)] = x.detach().to(device).requires_grad_(x.requires_grad)
         vars(moved[id(x)]).update(vars(x))  # which holds the marks of `mark_dynamic`
     for name, other in point.others.items():
-        pairs = zip(_tensors(inputs), _tensors(file.inputs({**point.values, name: other})), strict=True)
+        varied = file.inputs({**point.values, name: other})
+        pairs = zip(_tensors(inputs), _tensors(varied), strict=True)
         dims = [(x, dim) for x, y in pairs for dim, (a, b) in enumerate(zip(x.shape, y.shape)) if a != b]
         if not dims:
             raise BadInput(f"no input's shape follows {name}, so it cannot have a range")
         for x, dim in dims:
             torch._dynamo.mark_dynamic(moved[id(x)], dim)
+        if _numbers(inputs) != _numbers(varied):
+            tell(f"a Python number among the inputs follows {name}. A region that uses it will miss at other sizes")
     if train and not any(x.requires_grad for x in (*model.parameters(), *moved.values())):
         for x in moved.values():  # a bare function: the layers before it will want gradients
             x.requires_grad_(x.is_floating_point())
@@ -76,13 +84,17 @@ def _tensors(inputs: Inputs) -> list[torch.Tensor]:
     return [x for x in tree_leaves(inputs) if isinstance(x, torch.Tensor)]
 
 
+def _numbers(inputs: Inputs) -> list[float]:
+    return [x for x in tree_leaves(inputs) if isinstance(x, int | float)]
+
+
 class _PythonFile:
     """Its sizes are the whole numbers that its top-level statements assign."""
 
     def __init__(self, path: Path) -> None:
         if path.stat().st_size > MOST_SOURCE_BYTES:
             raise BadInput(f"{path} is larger than {MOST_SOURCE_BYTES:,} bytes")
-        self._path = path.absolute()
+        self._path, self._folder = path.absolute(), os.getcwd()
         self._statements = ast.parse(path.read_bytes(), str(self._path)).body
         self._loaded: dict[frozenset[tuple[str, int]], ModuleType] = {}
         if str(self._path.parent) not in sys.path:
@@ -99,13 +111,28 @@ class _PythonFile:
 
     def model(self, sizes: Sizes, device: torch.device, train: bool) -> torch.nn.Module:
         module = self._module(sizes)
-        model = module.Model(*_listed(module.get_init_inputs(), "get_init_inputs"))
+        with self._as_a_script():
+            model = module.Model(*_listed(module.get_init_inputs(), "get_init_inputs"))
         if not isinstance(model, torch.nn.Module):
             raise BadInput(f"Model must be a torch.nn.Module, not {type(model).__name__}")
         return model.to(device).train(train)
 
     def inputs(self, sizes: Sizes) -> Inputs:
-        return _listed(self._module(sizes).get_inputs(), "get_inputs"), {}
+        module = self._module(sizes)
+        with self._as_a_script():
+            return _listed(module.get_inputs(), "get_inputs"), {}
+
+    @contextmanager
+    def _as_a_script(self) -> Iterator[None]:
+        """It sees none of kband's arguments, and its change of folder does not move a relative KBAND_CACHE_DIR."""
+        folder, arguments = os.getcwd(), sys.argv
+        os.chdir(self._folder)
+        sys.argv = [str(self._path)]
+        try:
+            yield
+        finally:
+            self._folder, sys.argv = os.getcwd(), arguments
+            os.chdir(folder)
 
     def _module(self, sizes: Sizes) -> ModuleType:
         """Each size is set right after the file has set it, so that what the file computes from it follows."""
@@ -119,7 +146,9 @@ class _PythonFile:
             module = ModuleType(f"kband_model_{next(_modules)}")
             module.__file__, sys.modules[module.__name__] = str(self._path), module
             code = compile(ast.fix_missing_locations(ast.Module(body, [])), self._path, "exec", dont_inherit=True)
-            exec(code, vars(module))
+            self._folder = os.getcwd()
+            with self._as_a_script():
+                exec(code, vars(module))
             self._loaded[key] = module
         return self._loaded[key]
 
@@ -187,7 +216,17 @@ class _ExportedFile:
                 if getattr(wanted, "is_Integer", False) and wanted != x.shape[dim]:
                     # The example's own rows again and again, so that token numbers and gates stay valid.
                     x = x.index_select(dim, torch.arange(int(wanted), device=x.device) % x.shape[dim])
+            if x.shape != example.shape and not example.is_contiguous():
+                x = _laid_out_as(x, example)
             return x.requires_grad_(example.requires_grad)
 
         made = {id(x): resized(x) for x in _tensors(self._examples)}
         return tree_map_only(torch.Tensor, lambda x: made[id(x)], self._examples)
+
+
+def _laid_out_as(x: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
+    """Strides are part of a region's key, so a transposed or expanded example stays so."""
+    order = sorted(range(x.dim()), key=lambda dim: (-example.stride()[dim], example.shape[dim] == 1))
+    distinct = x[tuple(slice(None if stride else 1) for stride in example.stride())]
+    dense = torch.empty_permuted(distinct.shape, order, dtype=x.dtype, device=x.device).copy_(distinct)
+    return dense if dense.shape == x.shape else dense.expand(x.shape)

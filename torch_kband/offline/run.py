@@ -3,14 +3,17 @@
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import torch
 
 from torch_kband.backend.report import RegionReport, Report
+from torch_kband.cache.bundles.errors import BundleError
+from torch_kband.cache.bundles.locations import kept_open
 from torch_kband.cache.captured import Captured, make_folder, read_captured
 from torch_kband.cache.fingerprint import Fingerprint, fingerprint
+from torch_kband.cache.record import Record
 from torch_kband.cache.store import CacheError, Store
 from torch_kband.offline.calls import Calls
 from torch_kband.offline.cluster import cluster_seats
@@ -28,11 +31,30 @@ def check_cache() -> None:
         raise CacheError(f"cannot write the kernel cache in {store.folder}")
 
 
-def unstored(report: Report) -> list[str]:
+def unstored(report: Report, started: float) -> list[str]:
     """The searches whose results did not reach the cache, as on a full disk. A compile only warns of that."""
     store = Store(read_settings()[0].cache_dir, lambda damage: None)
-    passes = (x for region in report.regions for x in (region, region.backward) if x and x.trials and not x.cached)
-    return [f"the result for {x.short_line} is not in {store.folder}" for x in passes if not store.rows(x.key or "")]
+    searched = (x for x in _passes(report) if x.trials and not x.cached)
+    # An older record is that of other settings, or of another card.
+    lost = (x for x in searched if all(row.written < started for row in store.rows(x.key or "")))
+    return [f"the result for {x.short_line} is not in {store.folder}" for x in lost]
+
+
+def with_shipped(report: Report) -> Report:
+    """Copies the bundles' records of its regions into the cache, or an export would lack them. Raises `CacheError`."""
+    settings, keys = read_settings()[0], {x.key for x in _passes(report) if x.key and x.cached}
+    records: list[Record] = []
+    for location in settings.bundles if keys else ():
+        for key in keys:
+            with suppress(BundleError):  # then it answered nothing
+                records += kept_open(location, settings.bundle_keys).records(key)
+    if records:
+        Store(settings.cache_dir).merge(records)
+    return report
+
+
+def _passes(report: Report) -> list[RegionReport]:
+    return [x for region in report.regions for x in (region, region.backward) if x]
 
 
 def capture(calls: Calls, folder: Path, mode: str | None = None) -> Report:
@@ -56,7 +78,7 @@ def precompile_here(calls: Calls, mode: str | None = None) -> Report:
                 search_regions(regions)
         except Exception as error:  # as when eager needs more memory than a kernel will
             tell(f"one GPU will search it all: {type(error).__name__}: {error!s:.300}")
-    return calls(lambda call: call.report(mode, search=True))
+    return with_shipped(calls(lambda call: call.report(mode, search=True)))
 
 
 def precompile_elsewhere(calls: Calls, mode: str | None, target: Target | None, address: str | None) -> Report:
@@ -64,7 +86,7 @@ def precompile_elsewhere(calls: Calls, mode: str | None, target: Target | None, 
     keys = {captured.key[:16] for captured in regions}
     passed_over = [region for region in report.regions if region.key not in keys]
     passed_over += [x for region in report.regions if (x := region.backward) and x.key not in keys]
-    return Report(search_regions(regions, target, address) + passed_over, report.advice)
+    return with_shipped(Report(search_regions(regions, target, address) + passed_over, report.advice))
 
 
 def captured_regions(calls: Calls, mode: str | None) -> tuple[list[Captured], Report]:
