@@ -74,6 +74,11 @@ def test_a_long_loop_gets_a_closer_baseline_only_if_its_passes_miss_the_bound(
     assert raced(UnrolledInductor(task, examiner(milliseconds), lambda region: inductor(), seconds)) == baseline
 
 
+def test_inductor_is_not_waited_for_where_the_loop_would_run_eagerly():
+    task = Task(gated_case(20)[0], CPU, runs_eagerly=True)
+    assert raced(UnrolledInductor(task, examiner(2.0), None, 11)) == ("eager", 90)
+
+
 def test_a_disturbed_race_against_the_bound_goes_by_gpu_time():
     rival = UnrolledInductor(Task(gated_case(20)[0], CPU), examiner(6.0, on_gpu=1.0), None, 1)
     verdict = rival.race(Kernel("", ()))

@@ -20,4 +20,13 @@ def inductor_options(mode: str | None, options: Mapping[str, Any]) -> dict[str, 
 
 
 def compile_rest(module: GraphModule, arguments: Sequence[Any], options: dict[str, Any]) -> Callable[..., Any]:
+    if any(map(_is_padded_vector, arguments)):
+        from torch_kband.backend.flat_sums import with_flat_sums
+
+        options = with_flat_sums(options)
     return torch._inductor.compile(module, list(arguments), options)
+
+
+def _is_padded_vector(x: Any) -> bool:
+    """Such as a parameter of shape [1, 1, channels]."""
+    return isinstance(x, torch.Tensor) and x.is_cuda and x.requires_grad and 0 < x.shape.count(1) == x.ndim - 1

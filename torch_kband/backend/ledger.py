@@ -40,6 +40,7 @@ class Attempt:
     request: Request | None = None
     kernel: Kernel | None = None
     backward: "Attempt | None" = None
+    runs_eagerly: bool = False  # if it is kept
 
 
 class Ledger:
@@ -79,6 +80,7 @@ class Ledger:
     def backward_of(self, forward: Attempt) -> Iterator[Attempt]:
         """If the block raises, the report of the backward pass has a reason."""
         with self._trying(forward.report.line, "the backward pass of the region") as forward.backward:
+            forward.backward.runs_eagerly = forward.runs_eagerly
             yield forward.backward
 
     @contextmanager
@@ -124,9 +126,9 @@ class Ledger:
         share: Callable[[], Share],
         unlifted: str | None = None,
     ) -> Request:
-        job, label = self.job, attempt.report.short_line
+        job, label, eagerly = self.job, attempt.report.short_line, attempt.runs_eagerly
         attempt.request = Request(
-            region, device, label, real_inputs, job.settings, job.inductor_options, share, unlifted
+            region, device, label, real_inputs, job.settings, job.inductor_options, share, unlifted, eagerly
         )
         return attempt.request
 

@@ -55,6 +55,7 @@ def operator_of(
     halves: Halves, attempt: Attempt, region: Region, gradient: Gradient | None, recomputes: bool = False
 ) -> Operator:
     """Raises `Kept`. `recomputes` says that a kept region would run eagerly, and again for its gradients."""
+    attempt.runs_eagerly = recomputes
     if gradient is None:
         return _forward(halves, attempt, region)
     forward, lost = None, None

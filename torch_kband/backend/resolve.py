@@ -18,6 +18,7 @@ from torch_kband.cache.store import Store
 from torch_kband.formula.errors import Unsupported
 from torch_kband.kernel.plan import Kernel
 from torch_kband.lower.schedule import RegionSpace
+from torch_kband.measure.protocol import Task
 from torch_kband.region.graph import Region
 from torch_kband.search.brief import Brief
 from torch_kband.settings import BUDGET_SECONDS, THOROUGH_BUDGET_SECONDS, Settings
@@ -47,6 +48,11 @@ class Request:
     inductor_options: dict[str, Any]
     share: Callable[[], Share]  # costs a measurement
     unlifted: str | None = None  # why it does not lift, where that is known already
+    runs_eagerly: bool = False  # if it is kept
+
+    def task(self, other_lengths: tuple[Region, ...] = ()) -> Task:
+        options = tuple(self.inductor_options.items())
+        return Task(self.region, self.device, self.real_inputs(), other_lengths, options, self.runs_eagerly)
 
 
 def resolve(request: Request, report: RegionReport, note: Callable[[Exception], None]) -> Kernel:
@@ -142,8 +148,7 @@ class _Resolver:
     def _search(self, brief: Brief, space: RegionSpace | None) -> Entry:
         from torch_kband.backend.searching import search_region
 
-        request = self.request
-        return search_region(brief, space, request.label, request.real_inputs(), request.inductor_options, self.note)
+        return search_region(brief, space, self.request.label, self.request.task(), self.note)
 
 
 def _without_llm(settings: Settings) -> Settings:

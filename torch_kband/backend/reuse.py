@@ -15,7 +15,6 @@ from torch_kband.kernel.sizes import evaluate_size
 from torch_kband.lower.schedule import RegionSpace
 from torch_kband.lower.sized.space import SizedSpace
 from torch_kband.measure.client import PATIENT_BASELINE_SECONDS, Gate
-from torch_kband.measure.protocol import Task
 from torch_kband.region.family import Family, Sizes
 from torch_kband.search.text import shown
 
@@ -28,9 +27,7 @@ def verified_again(entry: Entry, request: "Request", space: RegionSpace | None, 
     assert entry.kernel is not None
     written, variants = entry.text is not None, list[Kernel]()
     if family is None:
-        lengths = other_lengths(space, request.device) if space else ()
-        options = tuple(request.inductor_options.items())
-        task = Task(request.region, request.device, request.real_inputs(), lengths, options)
+        task = request.task(other_lengths(space, request.device) if space else ())
     else:
         sized = SizedKernel.from_dict(entry.sized or {})
         sizes, variants = _sizes(sized, family, request), [variant.kernel for variant in sized.variants[1:]]

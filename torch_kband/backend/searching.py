@@ -62,15 +62,14 @@ def search_region(
     brief: Brief,
     space: RegionSpace | None,
     label: str,
-    real_inputs: Sequence[torch.Tensor] | None,
-    inductor_options: dict[str, Any],
+    task: Task,
     note: Callable[[Exception], None],
 ) -> Entry:
     region, device, settings = brief.region, brief.device, brief.settings
     brief = replace(brief, other_lengths=other_lengths(space, device) if space else ())
     store, key = Store(settings.cache_dir), (region.key, fingerprint(device))
     journal, llm = Journal(store.journal_path(*key)), effort(settings, region.key)
-    task = Task(region, device, real_inputs, brief.other_lengths, tuple(inductor_options.items()))
+    task = replace(task, other_lengths=brief.other_lengths)
     results = Results(settings, *key, note)
     known = list(_written_before(earlier := results.kernels(), brief))
     # A derived kernel beats Inductor and eager alike by far. A written one may fall between them.
@@ -99,7 +98,7 @@ def search_region(
     for trouble in consulted.troubles if consulted else ():
         note(LlmTrouble(f"{trouble}. The best kernel so far is used"))
     entry = replace(
-        entry_of(outcome, inductor_options, lifted=bool(space or region.own_kernel)),
+        entry_of(outcome, dict(task.inductor_options), lifted=bool(space or region.own_kernel)),
         budget_seconds=settings.budget_seconds,
         thorough=settings.thorough,
         llm=llm if consulted is None or consulted.finished else None,  # in the interpreter, it may not be needed

@@ -118,7 +118,7 @@ def family_task(request: Request, family: Family, checked: Sequence[Sizes]) -> T
     if (real := request.real_inputs()) is not None and checked[0] != family.traced:
         real = [x.detach().to(device) for x in real[: len(region.forward.inputs)]]
         real = drawer_for(region.forward, real, device).draw(Draw.FRESH)
-    return Task(region, device, real, tuple(others), tuple(request.inductor_options.items()))
+    return Task(region, device, real, tuple(others), tuple(request.inductor_options.items()), request.runs_eagerly)
 
 
 def tuned_sizes(family: Family, device: torch.device, lengths: Sequence[int]) -> Sizes:

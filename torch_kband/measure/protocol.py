@@ -36,6 +36,7 @@ class Task:
     real_inputs: Sequence[torch.Tensor] | None = None
     other_lengths: tuple[Region, ...] = ()  # the same function at other lengths, which a kernel must serve too
     inductor_options: tuple[tuple[str, Any], ...] = ()  # the user's mode and options, as Inductor settings
+    runs_eagerly: bool = False  # without a kernel, as a marked long loop does
 
 
 @dataclass(frozen=True)

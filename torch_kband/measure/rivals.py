@@ -164,7 +164,7 @@ class UnrolledInductor(Inductor):
     def _closer_stand_in(self) -> tuple[float, str]:
         """Inductor's time for fewer steps, scaled, or else eager's."""
         region, length = self._task.region, self._length
-        steps = min(steps_compiled_in(region, self._seconds), length)
+        steps = 0 if self._task.runs_eagerly else min(steps_compiled_in(region, self._seconds), length)
         if steps > 1 and (short := resized(region, {length: steps}, self._task.device)):
             with closing(self._compiler(short)) as worker, suppress(GateError):
                 if worker.ready_by(time.monotonic() + 2 * self._seconds, patient=True):
