@@ -127,6 +127,23 @@ def test_sizes_that_are_equal_at_first_may_part(ungated):
     assert {(3, 20), (9, 31)} <= set(ungated.sized[0].served)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_sequence_with_one_more_step_than_another(order, ungated):
+    def advantages(*tensors):
+        rewards, values = tensors[::order]
+        total, rows = torch.zeros_like(rewards[:, 0]), []
+        for t in reversed(range(rewards.shape[1])):
+            rows.append(total := rewards[:, t] + 0.99 * values[:, t + 1] - values[:, t] + 0.9 * total)
+        return torch.stack(rows[::-1], 1)
+
+    variant = ungated.compile(torch_kband.op(advantages), dynamic=True)
+    for length, more, count in [(19, 1, 1), (25, 1, 1), (40, 1, 1), (30, 3, 2)]:
+        assert_same(variant, advantages, drawn((2, length, 4), (2, length + more, 4))[::order])
+        assert compiles() == count
+    assert len(ungated.sized[0].served) >= 3
+
+
 def irregular(at_step=lambda state, t, steps: state, at_end=lambda out, rows, count: out):
     def function(x, gate):
         state, rows = torch.zeros_like(x[:, 0]), []

@@ -14,7 +14,9 @@ from torch_kband.formula.nodes import Index
 from torch_kband.lift.call import RULES
 from torch_kband.lift.lifter import lift
 from torch_kband.lift.sampling import sample_rows
-from torch_kband.region.trace import trace_region
+from torch_kband.region.graph import TensorSpec
+from torch_kband.region.run import run
+from torch_kband.region.trace import trace, trace_region
 
 NAMES = {"torch": torch, "F": F, "aten": torch.ops.aten, "inf": math.inf, "arange": torch.arange}
 
@@ -41,7 +43,7 @@ def draw():
     }
 
 
-def traced(text):
+def function_of(text):
     """The text as a function of the tensors that it names."""
     code = compile(text, text, "eval")
     tensors = {name: tensor for name, tensor in draw().items() if name in code.co_names or name == "s"}
@@ -49,7 +51,11 @@ def traced(text):
     def function(*inputs):
         return eval(code, {**NAMES, "assigned": assigned, **dict(zip(tensors, inputs))})
 
-    inputs = list(tensors.values())
+    return function, list(tensors.values())
+
+
+def traced(text):
+    function, inputs = function_of(text)
     return function, inputs, trace_region(function, inputs)
 
 
@@ -154,6 +160,23 @@ def test_what_has_no_exact_formula_is_declined(text):
     region = traced(text)[2]
     with pytest.raises(Unsupported):
         lift(region)
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a build of torch for CUDA")
+@pytest.mark.parametrize(
+    "text",
+    spellings("""
+    F.rms_norm(x, (4,), w); F.rms_norm(x * 1e-4, (3, 4)); F.rms_norm(x, (4,), eps=0.5)
+    torch.lstm_cell(a, (a.exp(), a.sin()), a.repeat(4, 1).cumsum(0), a.repeat(4, 1).tril(), a.view(16), w.repeat(4))
+    """),
+)
+def test_calls_that_only_a_gpu_fuses(text):
+    function, inputs = function_of(text)
+    on_gpu = trace(function, list(map(TensorSpec.of, inputs)), [torch.device("cuda:0")] * len(inputs)).region
+    assert any("fused" in step.name for step in on_gpu.steps)
+    assert_lifts(function, inputs, on_gpu)
+    if "rms_norm" in text:  # which runs on a CPU too
+        torch.testing.assert_close(run(on_gpu, inputs, torch.float64)[0].float(), function(*inputs))
 
 
 def test_rules_are_named_after_aten_operations():

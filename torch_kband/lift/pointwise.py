@@ -266,6 +266,18 @@ def glu(call: Call) -> Expr:
     return mul(call.read_along(dim, call.indices[dim]), apply("sigmoid", gate))
 
 
+@rule("_thnn_fused_lstm_cell")
+def lstm_cell(call: Call) -> Expr:
+    """What `nn.LSTMCell` runs on a GPU. Its results are the hidden state, the cell, and the gates that it saves."""
+    if call.part > 1:
+        raise Unsupported(f"the saved gates of aten.{call.step.name}")
+    terms = [name for name in ("input_gates", "hidden_gates", "input_bias", "hidden_bias") if call.get(name)]
+    places = (add(call.indices[1], Const(number * call.result.shape[1])) for number in range(4))
+    write, keep, content, show = (reduce(add, (call.read_along(1, at, name) for name in terms)) for at in places)
+    cell = add(mul(apply("sigmoid", keep), call.operand("cx")), mul(apply("sigmoid", write), apply("tanh", content)))
+    return cell if call.part else mul(apply("sigmoid", show), apply("tanh", cell))
+
+
 @rule("lerp")
 def lerp(call: Call) -> Expr:
     """From the nearer end, so that a weight of 1 gives `end` however large the start is."""

@@ -8,6 +8,7 @@ from torch_kband.formula.bounds import bounds
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.nodes import Const, Expr, Index
 from torch_kband.lift.call import Call, rule
+from torch_kband.region.graph import RMS_EPSILON
 
 
 def _contract(call: Call, left: str, right: str) -> Expr:
@@ -125,7 +126,7 @@ def spread(call: Call) -> Expr:
     return variance if call.step.name.startswith("var") else _root(call, variance, 2.0)
 
 
-@rule("native_layer_norm")
+@rule("native_layer_norm", "_fused_rms_norm")
 def layer_norm(call: Call) -> Expr:
     if call.part:
         raise Unsupported(f"the saved statistics of aten.{call.step.name}")
@@ -139,9 +140,9 @@ def layer_norm(call: Call) -> Expr:
         return build.scale(1 / prod(sizes), value)
 
     element = call.read((*call.indices[: -len(sizes)], *inner), "input")
-    centre = mean(element)
+    centre = mean(element) if call.step.name == "native_layer_norm" else build.ZERO
     variance = mean(_magnitude(build.sub(element, centre), 2.0))
-    inverse = build.apply("rsqrt", build.add(variance, call.operand("eps")))
+    inverse = build.apply("rsqrt", build.add(variance, call.operand("eps", RMS_EPSILON)))
     scaled = build.mul(build.sub(call.operand("input"), centre), inverse, call.operand("weight", 1.0))
     return build.add(scaled, call.operand("bias", 0.0))
 

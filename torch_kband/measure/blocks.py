@@ -19,7 +19,8 @@ Call = Callable[[], Tensors]
 SHORT = 4 * BLOCK_STEPS  # capturing a block costs about as much as running three
 # A capture that fails can leave the allocator unusable, so only steps that are known to be plain launches are tried.
 _NOT_POINTWISE = (
-    "_log_softmax _softmax _to_copy all amax amin any arange argmax argmin cat clone constant_pad_nd copy cumprod "
+    "_fused_rms_norm _log_softmax _softmax _thnn_fused_lstm_cell _to_copy "
+    "all amax amin any arange argmax argmin cat clone constant_pad_nd copy cumprod "
     "cumsum diag_embed elu eye fill flip floor_divide full full_like gelu glu hardtanh leaky_relu linalg_cross "
     "linalg_vector_norm log_sigmoid_forward logsumexp masked_fill max mean min native_layer_norm new_full new_ones "
     "new_zeros ones ones_like prod repeat roll rsub scalar_tensor select_scatter silu slice_scatter softplus stack std "

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm", "mv", "dot"})
+RMS_EPSILON = torch.finfo(torch.float32).eps  # rms_norm's default in every dtype but float64
 LOOP, OWN_KERNEL, GRADIENT = "loop", "own kernel", "gradient"  # the steps that are no ATen calls
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from torch_kband.region.graph import Gradient, Here, Loop, Ref, Region, Step, TorchName
+from torch_kband.region.graph import RMS_EPSILON, Gradient, Here, Loop, Ref, Region, Step, TorchName
 from torch_kband.region.trace import without_data
 
 Function = Callable[[Iterable[torch.Tensor]], list[torch.Tensor]]
@@ -39,6 +39,8 @@ def call_arguments(
     named = {name: list(map(decode, x)) if isinstance(x, tuple) else decode(x) for name, x in step.arguments}
     if widen and "half_to_float" in named:
         named["half_to_float"] = False
+    if widen and step.name == "_fused_rms_norm" and named["eps"] is None and step.results[0].dtype != torch.float64:
+        named["eps"] = RMS_EPSILON
     positional = [named.pop(argument.name) for argument in step.operator._schema.arguments if not argument.kwarg_only]
     return positional, named
 

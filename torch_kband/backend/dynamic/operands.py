@@ -100,7 +100,7 @@ class Operands:
             value = dynamo.concrete(size)
             if value < 2 or not (dynamo.symbols_in(size) or any(value == loop.length for loop in self._loops)):
                 shape.append(symbols.expr_of(value))
-            elif (known := self._known(size, taken)) is not None:
+            elif (known := self._known(size, taken) or self._longer(tensor, dim)) is not None:
                 shape.append(known)
             else:
                 taken.add(len(self._sizes))
@@ -120,6 +120,18 @@ class Operands:
                 taken.add(number)
                 self._equal.append((size, other.value))
                 return symbols.variable(number)
+        return None
+
+    def _longer(self, tensor: torch.Tensor, dim: int) -> Expr | None:
+        """A sequence like an earlier one but for a few steps, such as T + 1 values beside T rewards."""
+        size, shape = tensor.shape[dim], [dynamo.concrete(x) for x in tensor.shape]
+        for number, other in enumerate(self._sizes) if dynamo.symbols_in(size) else ():
+            shift, (operand, other_dim) = shape[dim] - other.traced, other.place
+            alike = (*shape[:dim], other.traced, *shape[dim + 1 :]) == self._operands[operand].spec.shape
+            counts_steps = any(loop.length in (shape[dim], other.traced) for loop in self._loops)
+            if alike and other_dim == dim and counts_steps and 0 < abs(shift) <= _SHIFT and other.expr.free_symbols:
+                self._equal.append((size, other.value + shift))
+                return symbols.variable(number) + shift
         return None
 
     def _sized(self, free: Sequence[int]) -> SizedCall:
