@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +22,12 @@ def test_imports_point_down_the_layers():
                 if name.startswith("torch_kband.") and LAYERS.index(name.split(".")[1]) < own:
                     upward.append((path.name, name))
     assert upward == []
+
+
+def test_transformers_is_optional():
+    importing = re.compile(r"^\s*(import|from) transformers\b", re.MULTILINE)
+    sources = list(Path(torch_kband.__file__).parent.rglob("*.py"))
+    assert sources and [path.name for path in sources if importing.search(path.read_text())] == []
 
 
 @pytest.mark.slow

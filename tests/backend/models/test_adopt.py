@@ -10,6 +10,7 @@ import torch
 import torch_kband
 from benchmarks.real_models import token_ids
 from tests.backend.models.zoo import build
+from torch_kband.backend.adopt.recurrences import channel_scan
 from torch_kband.backend.resolve import KbandWarning
 
 pytestmark = pytest.mark.slow  # importing transformers' models takes most of the time
@@ -52,6 +53,25 @@ def test_it_says_what_it_leaves_out():
     mixer.forward = mixer.forward
     with pytest.warns(KbandWarning, match="MambaMixer, whose forward was replaced on the object"):
         torch_kband.adopt(model)
+
+
+def mamba_selective_scan(hidden_states, dt, A, B, C):
+    """It has a known mixer's name, and a state that fades a little sooner."""
+    return channel_scan(hidden_states, dt, 1.1 * A, B, C)
+
+
+class Namesake(torch.nn.Module):
+    def forward(self, *inputs):
+        return mamba_selective_scan(*inputs)
+
+
+def test_a_mixer_that_differs_from_its_twin_runs_as_it_is(ungated, monkeypatch):
+    monkeypatch.delenv("KBAND_STRICT")
+    model, (x, B, C) = torch_kband.adopt(Namesake()), torch.randn(3, 1, 4, 12)
+    inputs = x, torch.rand(1, 4, 12), -torch.rand(4, 4), B, C
+    with pytest.warns(KbandWarning, match="twin is refused"):
+        assert torch.equal(ungated.compile(model)(*inputs), model(*inputs))
+    ungated.assert_outcomes("twin is refused")
 
 
 def test_it_takes_only_modules():
