@@ -11,7 +11,10 @@ from torch_kband.backend.resolve import KbandWarning
 
 pytestmark = pytest.mark.slow
 LENGTH = 20
-DELTA_RULES = ("qwen3_next", "kimi_linear")
+# Tracing a chunk takes a step for each of its rows.
+SHORT_CHUNKS = {"qwen3_next": {"chunk_size": 8}, "kimi_linear": {"chunk_size": 8}}
+# Their caches need an attention layer.
+WITH_ATTENTION = {"qwen3_next": HYBRID, "kimi_linear": HYBRID, "recurrent_gemma": {"num_hidden_layers": 2}}
 MIXERS = {
     "qwen3_next": "torch_chunk_gated_delta_rule",
     "kimi_linear": "chunk_kimi_delta_attention",
@@ -48,7 +51,7 @@ def padded_batch():
 @pytest.mark.parametrize("name", NAMES)
 def test_outputs_and_parameter_gradients_with_the_cheap_work_folded_in(name, ungated):
     model, ids = prepared(name).train(), token_ids(1, LENGTH)
-    assert_same_training(ungated.compile(model)(ids)[0], model(ids)[0], model)
+    assert_same_training(ungated.compile(model)(ids, **SHORT_CHUNKS.get(name, {}))[0], model(ids)[0], model)
     assert_mixers_replaced(ungated.regions, 1, with_gradients=True)
     assert {step.name for step in ungated.requests[0].region.steps} >= FOLDED[name]
 
@@ -88,7 +91,7 @@ def test_relatives(name, ungated):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_prefill_with_a_cache_and_greedy_generation(name, ungated):
-    changes = HYBRID if name in DELTA_RULES else {}  # their caches need an attention layer
+    changes = WITH_ATTENTION.get(name, {})
     model, ids = prepared(name, "ForCausalLM", use_cache=True, **changes).eval(), token_ids(1, LENGTH)
     count = 3 if name in ("mamba", "mamba2", "rwkv") else 2  # a cache that grows costs a compile for each token
     options = dict(max_new_tokens=count, min_new_tokens=count, output_logits=True, return_dict_in_generate=True)
@@ -105,8 +108,7 @@ def test_prefill_with_a_cache_and_greedy_generation(name, ungated):
 @torch.no_grad()
 def test_without_adopt_the_result_is_right_and_the_report_says_that_it_would_help(name, ungated):
     model, ids, results = build(name).eval(), token_ids(1, 9), []
-    options = {"chunk_size": 8} if name in DELTA_RULES else {}  # Dynamo traces a step for each row of a chunk
-    report = torch_kband.explain(lambda: results.append(model(ids, **options)[0]))
+    report = torch_kband.explain(lambda: results.append(model(ids, **SHORT_CHUNKS.get(name, {}))[0]))
     assert_close(results, [model(ids)[0]])
     assert f"traces every step of {MIXERS[name]}. torch_kband.adopt(model)" in str(report)
 

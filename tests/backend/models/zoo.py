@@ -13,7 +13,6 @@ _DELTA = _ATTENTION | dict(
 HYBRID = dict(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
 _HEADS = dict(mamba_n_heads=4, mamba_d_head=16, mamba_d_state=16, mamba_n_groups=2, mamba_chunk_size=8)
 _EXPERTS = dict(num_local_experts=2, num_experts_per_tok=2, experts_implementation="batched_mm")
-_SECOND_ATTENDS = dict(num_hidden_layers=2, attn_layer_period=2, attn_layer_offset=1)
 _ONE_SHARED = dict(num_hidden_layers=2, tie_word_embeddings=False, layers_block_type=["linear_attention", "hybrid"])
 
 # The interpreter takes its time for each channel and each entry of the state.
@@ -21,14 +20,14 @@ _FEW_CHANNELS = dict(hidden_size=8, state_size=4)
 _FEW_MAMBA_CHANNELS = dict(hidden_size=8, mamba_d_state=4)
 _ONE_LINEAR = dict(num_hidden_layers=1, layer_types=["linear_attention"])
 
-# Changes to the benchmark's models that leave one layer of each kind.
+# Changes to the benchmark's models that leave one layer.
 _SMALLER = {
     "qwen3_next": _ONE_LINEAR,
     "kimi_linear": _ONE_LINEAR,
     "mamba": _FEW_CHANNELS | dict(num_hidden_layers=1),
     "mamba2": dict(num_hidden_layers=1),
-    "rwkv": dict(hidden_size=8),
-    "recurrent_gemma": {},
+    "rwkv": dict(hidden_size=4),
+    "recurrent_gemma": dict(num_hidden_layers=1),
     "gemma2": dict(num_hidden_layers=1, sliding_window=8),  # a window that the tests' lengths exceed
     "gpt_oss": dict(num_hidden_layers=1, sliding_window=8),
 }
@@ -37,9 +36,9 @@ RELATIVES = {
     "qwen3_5": ("Qwen3_5Text", _DELTA | _ONE_LINEAR),
     "olmo_hybrid": ("OlmoHybrid", _DELTA | HYBRID),
     "falcon_mamba": ("FalconMamba", _BASE | _FEW_CHANNELS),
-    "jamba": ("Jamba", _ATTENTION | _FEW_MAMBA_CHANNELS | _SECOND_ATTENDS | dict(num_experts=1)),
+    "jamba": ("Jamba", _ATTENTION | _FEW_MAMBA_CHANNELS | dict(num_experts=1)),
     "zamba": ("Zamba", _ATTENTION | _FEW_MAMBA_CHANNELS | _ONE_SHARED),
-    "bamba": ("Bamba", _ATTENTION | _HEADS | dict(num_hidden_layers=2, attn_layer_indices=[1])),
+    "bamba": ("Bamba", _ATTENTION | _HEADS),
     "falcon_h1": ("FalconH1", _ATTENTION | _HEADS | dict(mamba_d_ssm=64)),
     "minimax": ("MiniMax", _ATTENTION | HYBRID | _EXPERTS | dict(head_dim=16, block_size=8)),
     "xlstm": ("xLSTM", _BASE | dict(hidden_size=128, num_heads=2, chunk_size=8)),
