@@ -13,6 +13,8 @@ torch.set_num_threads(1)
 
 def pytest_collection_finish():
     gc.freeze()  # or each collection would visit all that torch and transformers have imported
+    gc.set_threshold(50_000, 20, 100)  # tracing makes many objects that last
+    torch._dynamo.config.run_gc_after_compile = False
 
 
 def pytest_runtest_setup(item):
