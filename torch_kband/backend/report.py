@@ -126,3 +126,8 @@ def _times(region: RegionReport) -> str:
         baseline = f"{backward.baseline} {backward.baseline_milliseconds:.3f} ms"
         return f"{region.best_milliseconds:.3f} + {backward.milliseconds:.3f} ms; {baseline}"
     return f"{region.milliseconds:.3f} ms; {region.baseline} {region.baseline_milliseconds:.3f} ms"
+
+
+def passes_of(report: Report) -> list[RegionReport]:
+    """Each region's report, and that of its backward pass."""
+    return [x for region in report.regions for x in (region, region.backward) if x]

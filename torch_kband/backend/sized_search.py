@@ -115,10 +115,11 @@ def fixed_winners(request: Request, space: SizedSpace, results: Results) -> list
 def family_task(request: Request, family: Family, checked: Sequence[Sizes]) -> Task:
     """Kernels are timed at the first of these sizes."""
     device, (region, *others) = request.device, (_region(family, sizes) for sizes in checked)
-    if (real := request.real_inputs()) is not None and checked[0] != family.traced:
+    task = request.task(tuple(others))
+    if (real := task.real_inputs) is not None and checked[0] != family.traced:
         real = [x.detach().to(device) for x in real[: len(region.forward.inputs)]]
         real = drawer_for(region.forward, real, device).draw(Draw.FRESH)
-    return Task(region, device, real, tuple(others), tuple(request.inductor_options.items()), request.runs_eagerly)
+    return replace(task, region=region, real_inputs=real)
 
 
 def tuned_sizes(family: Family, device: torch.device, lengths: Sequence[int]) -> Sizes:

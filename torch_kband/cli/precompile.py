@@ -128,7 +128,7 @@ def _calls(file: Path, sizes: Sequence[str] | None, train: bool, mode: str | Non
 def _finish(work: Callable[[list[str]], "Report"], as_json: bool) -> None:
     problems: list[str] = []
     try:
-        from torch_kband.backend.report import Cause
+        from torch_kband.backend.report import Cause, passes_of
         from torch_kband.cache.captured import CaptureError
         from torch_kband.cache.store import CacheError
         from torch_kband.offline.sizes import BadInput
@@ -146,5 +146,5 @@ def _finish(work: Callable[[list[str]], "Report"], as_json: bool) -> None:
         print_lines(repr(report).splitlines() if report.regions or not problems else ())
         print_lines((f"kband: {problem}" for problem in problems), err=True)
     faults = tuple(cause.value for cause in (Cause.FAULT, Cause.FAILED_GATE, Cause.NOT_CACHED))
-    passes = (x for region in report.regions for x in (region, region.backward) if x)
-    raise typer.Exit(CHECK_FAILED if problems or any((x.reason or "").startswith(faults) for x in passes) else 0)
+    has_fault = any((x.reason or "").startswith(faults) for x in passes_of(report))
+    raise typer.Exit(CHECK_FAILED if problems or has_fault else 0)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from torch_kband.backend.report import RegionReport, Report
+from torch_kband.backend.report import RegionReport, Report, passes_of
 from torch_kband.cache.bundles.errors import BundleError
 from torch_kband.cache.bundles.locations import kept_open
 from torch_kband.cache.captured import Captured, make_folder, read_captured
@@ -34,7 +34,7 @@ def check_cache() -> None:
 def unstored(report: Report, started: float) -> list[str]:
     """The searches whose results did not reach the cache, as on a full disk. A compile only warns of that."""
     store = Store(read_settings()[0].cache_dir, lambda damage: None)
-    searched = (x for x in _passes(report) if x.trials and not x.cached)
+    searched = (x for x in passes_of(report) if x.trials and not x.cached)
     # An older record is that of other settings, or of another card.
     lost = (x for x in searched if all(row.written < started for row in store.rows(x.key or "")))
     return [f"the result for {x.short_line} is not in {store.folder}" for x in lost]
@@ -42,7 +42,7 @@ def unstored(report: Report, started: float) -> list[str]:
 
 def with_shipped(report: Report) -> Report:
     """Copies the bundles' records of its regions into the cache, or an export would lack them. Raises `CacheError`."""
-    settings, keys = read_settings()[0], {x.key for x in _passes(report) if x.key and x.cached}
+    settings, keys = read_settings()[0], {x.key for x in passes_of(report) if x.key and x.cached}
     records: list[Record] = []
     for location in settings.bundles if keys else ():
         for key in keys:
@@ -51,10 +51,6 @@ def with_shipped(report: Report) -> Report:
     if records:
         Store(settings.cache_dir).merge(records)
     return report
-
-
-def _passes(report: Report) -> list[RegionReport]:
-    return [x for region in report.regions for x in (region, region.backward) if x]
 
 
 def capture(calls: Calls, folder: Path, mode: str | None = None) -> Report:

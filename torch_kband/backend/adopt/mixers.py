@@ -72,8 +72,8 @@ class Mixer:
 
 
 MIXERS = {
-    "torch_chunk_gated_delta_rule": Mixer(recurrences.delta_rule, _in_rows),
-    "chunk_kimi_delta_attention": Mixer(recurrences.delta_rule, _in_rows),
+    "torch_chunk_gated_delta_rule": Mixer(recurrences.delta_memory, _in_rows),
+    "chunk_kimi_delta_attention": Mixer(recurrences.delta_memory, _in_rows),
     "mamba_selective_scan": Mixer(recurrences.channel_scan, _by_steps),
     "mamba2_chunk_scan": Mixer(recurrences.head_scan, _in_rows),
     "rwkv_linear_attention_cpu": Mixer(None),

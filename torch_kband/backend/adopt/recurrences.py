@@ -28,7 +28,7 @@ def _start(given: Tensor | None, like: Tensor, *shape: int) -> Tensor:
 
 
 @Promise(any_length=True)
-def delta_rule(
+def delta_memory(
     query: Tensor,
     key: Tensor,
     value: Tensor,
