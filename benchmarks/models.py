@@ -70,14 +70,14 @@ def calls_of(name: str, options: argparse.Namespace, dump: Path) -> dict[str, Ca
             inputs["attention_mask"] = (torch.arange(options.time) >= 5 * torch.arange(options.batch)[:, None]).long()
         shape = (options.batch, options.time, model.config.hidden_size)
         weights = None if options.prefill else torch.randn(shape, dtype=model.dtype)
-    if name not in real_models.ATTENTION:
+    if name not in real_models.ATTENTION and not options.unadopted:
         torch_kband.adopt(model)  # which changes nothing for the other contenders
     plain = partial(without_fla, name, model)
     entrants = {
         "kband": (torch.compile(model, backend="kband", dynamic=False, options={"dump_dir": str(dump)}), nullcontext),
         "eager": (model, plain),
     }
-    if options.inductor or TARGETS[name][0] == "inductor":
+    if options.inductor or options.unadopted or TARGETS[name][0] == "inductor":
         entrants["inductor"] = (torch.compile(model, dynamic=False), nullcontext)
     if name in FLA_FUNCTIONS and options.device == "cuda" and importlib.util.find_spec("fla"):
         entrants["fla"] = (model, nullcontext)
@@ -134,6 +134,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--padded", action="store_true", help="pass a mask with padding on the left")
     parser.add_argument("--narrow", action="store_true", help="32 channels in place of 2048")
     parser.add_argument("--inductor", action="store_true", help="also where it takes many minutes to compile")
+    parser.add_argument("--unadopted", action="store_true", help="without `adopt`, beside Inductor; for short lengths")
     parser.add_argument("--without", action="append", default=[], choices=("eager", "inductor", "fla"))
     parser.add_argument("--cache-dir", type=Path, default=BUILD / "cache", help="holds every compile cache")
     parser.add_argument("--output", type=Path, default=BUILD / "models.json", help="the JSON file to write")

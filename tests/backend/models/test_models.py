@@ -6,15 +6,13 @@ import torch
 import torch_kband
 from benchmarks.real_models import ATTENTION, NAMES, token_ids
 from tests.backend.models.comparing import assert_close, assert_mixers_replaced, assert_same_training
-from tests.backend.models.zoo import HYBRID, RELATIVES, build
+from tests.backend.models.zoo import HYBRID, RELATIVES, WITH_ATTENTION, build, prepared
 from torch_kband.backend.resolve import KbandWarning
 
 pytestmark = pytest.mark.slow
 LENGTH = 20
 # Tracing a chunk takes a step for each of its rows.
 SHORT_CHUNKS = {"qwen3_next": {"chunk_size": 8}, "kimi_linear": {"chunk_size": 8}}
-# Their caches need an attention layer.
-WITH_ATTENTION = {"qwen3_next": HYBRID, "kimi_linear": HYBRID, "recurrent_gemma": {"num_hidden_layers": 2}}
 MIXERS = {
     "qwen3_next": "torch_chunk_gated_delta_rule",
     "kimi_linear": "chunk_kimi_delta_attention",
@@ -34,11 +32,6 @@ FOLDED = {
     "gemma2": {"tanh", "expand", "transpose"},
     "gpt_oss": {"cat", "expand", "transpose"},
 }
-
-
-def prepared(name, head="Model", **changes):
-    model = build(name, head, **changes)
-    return model if name in ATTENTION else torch_kband.adopt(model)
 
 
 def padded_batch():

@@ -2,6 +2,7 @@
 
 import transformers
 
+import torch_kband
 from benchmarks import real_models
 
 _BASE = dict(vocab_size=64, hidden_size=32, num_hidden_layers=1, use_cache=False)
@@ -11,6 +12,8 @@ _DELTA = _ATTENTION | dict(
     head_dim=16, linear_key_head_dim=16, linear_value_head_dim=16, linear_num_key_heads=1, linear_num_value_heads=2
 )
 HYBRID = dict(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
+# Their caches need an attention layer.
+WITH_ATTENTION = {"qwen3_next": HYBRID, "kimi_linear": HYBRID, "recurrent_gemma": {"num_hidden_layers": 2}}
 _HEADS = dict(mamba_n_heads=4, mamba_d_head=16, mamba_d_state=16, mamba_n_groups=2, mamba_chunk_size=8)
 _EXPERTS = dict(num_local_experts=2, num_experts_per_tok=2, experts_implementation="batched_mm")
 _ONE_SHARED = dict(num_hidden_layers=2, tie_word_embeddings=False, layers_block_type=["linear_attention", "hybrid"])
@@ -56,3 +59,8 @@ def build(name, head="Model", **changes):
         return model
     prefix, settings = RELATIVES[name]
     return getattr(transformers, prefix + head)(getattr(transformers, prefix + "Config")(**settings | changes))
+
+
+def prepared(name, head="Model", **changes):
+    model = build(name, head, **changes)
+    return model if name in real_models.ATTENTION else torch_kband.adopt(model)
