@@ -51,6 +51,7 @@ class Settings:
     bundles: tuple[str, ...] = field(default=(), repr=False)  # absolute paths, and URLs
     bundle_keys: tuple[Path, ...] = ()
     capture_dir: Path | None = None
+    save_memory: bool = False
 
     def __post_init__(self) -> None:
         if self.budget_dollars is not None and self.llm_prices is None:
@@ -256,4 +257,5 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "bundles": _locations,
     "bundle_keys": _paths("key files"),
     "capture_dir": _folder,
+    "save_memory": _switch,
 }

@@ -25,7 +25,9 @@ def resolved(family, inputs, tmp_path, **settings):
 @pytest.mark.slow
 def test_a_search_at_one_length_serves_a_later_start_at_another(device, tmp_path):
     def inputs(*sizes):
-        return [x.to(device) for x in gated(*sizes)]
+        *others, log_gate = gated(*sizes)
+        # At a GPU's lengths, the float32 cumsum of stronger gates would itself lose more than the tolerance.
+        return [x.to(device) for x in (*others, log_gate / (64 if device == "cuda" else 1))]
 
     first, later = (
         family_of(decayed, gated, BATCH_AND_TIME, x, device=torch.device(device)) for x in [(2, 2), (3, 50)]

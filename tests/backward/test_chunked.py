@@ -17,7 +17,7 @@ from torch_kband.kernel.runner import Runner
 from torch_kband.lift.faithful import faithful
 from torch_kband.lift.lifter import lift
 from torch_kband.lower.backward.chunked.lowering import ChunkedBackward
-from torch_kband.lower.backward.space import wiring_of
+from torch_kband.lower.backward.wiring import wiring_of
 from torch_kband.lower.derive import derive
 from torch_kband.lower.pairwise import recognise
 from torch_kband.lower.precision import Arithmetic

@@ -17,9 +17,9 @@ from torch_kband.kernel.runner import Runner
 from torch_kband.lift.faithful import faithful
 from torch_kband.lift.lifter import lift
 from torch_kband.lower.backward.collector import Collector
-from torch_kband.lower.backward.space import wiring_of
 from torch_kband.lower.backward.tape import Tape, Taping
 from torch_kband.lower.backward.transposition import preimage
+from torch_kband.lower.backward.wiring import wiring_of
 from torch_kband.lower.frame import block_of
 from torch_kband.lower.precision import Arithmetic
 from torch_kband.lower.writer import KernelDraft, Writer

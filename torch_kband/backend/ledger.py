@@ -13,6 +13,7 @@ from torch_kband.backend.report import Cause, Kept, RegionReport
 from torch_kband.backend.resolve import Request, give_up
 from torch_kband.backend.shares import Share
 from torch_kband.kernel.plan import Kernel
+from torch_kband.measure.protocol import UNRACED
 from torch_kband.region.family import Family
 from torch_kband.region.graph import Region
 from torch_kband.settings import Settings
@@ -41,6 +42,7 @@ class Attempt:
     kernel: Kernel | None = None
     backward: "Attempt | None" = None
     runs_eagerly: bool = False  # if it is kept
+    saves_memory: bool = False  # its kernels are used even if they are slower
 
 
 class Ledger:
@@ -80,7 +82,7 @@ class Ledger:
     def backward_of(self, forward: Attempt) -> Iterator[Attempt]:
         """If the block raises, the report of the backward pass has a reason."""
         with self._trying(forward.report.line, "the backward pass of the region") as forward.backward:
-            forward.backward.runs_eagerly = forward.runs_eagerly
+            forward.backward.runs_eagerly, forward.backward.saves_memory = forward.runs_eagerly, forward.saves_memory
             yield forward.backward
 
     @contextmanager
@@ -127,9 +129,8 @@ class Ledger:
         unlifted: str | None = None,
     ) -> Request:
         job, label, eagerly = self.job, attempt.report.short_line, attempt.runs_eagerly
-        attempt.request = Request(
-            region, device, label, real_inputs, job.settings, job.inductor_options, share, unlifted, eagerly
-        )
+        options = job.inductor_options | ({UNRACED: True} if attempt.saves_memory else {})
+        attempt.request = Request(region, device, label, real_inputs, job.settings, options, share, unlifted, eagerly)
         return attempt.request
 
     def kernel(

@@ -72,7 +72,7 @@ def operator_of(
         if lost or (halves.ledger.is_for_gpu(halves.device) and not recomputes):
             raise lost or Kept(Cause.NEEDS_GRADIENTS, f"its backward pass {second.report.reason}")
         backward, second.kernel = halves.plain(gradient.region), None  # one may have been found, and not load
-    elif not recomputes:
+    elif not (recomputes or attempt.saves_memory):
         _check_race(attempt.report, second.report)
     if lost:
         forward, attempt.report.lowering, attempt.report.error = halves.plain(region), None, None
@@ -88,7 +88,12 @@ def eager_operator_of(region: Region, gradient: Gradient | None, device: torch.d
 
 def _forward(halves: Halves, attempt: Attempt, region: Region) -> Operator:
     """Dynamo compiles again when the setting changes. No backward kernel with atomics passes the gate."""
-    operator = halves.kernel(attempt, region)
+    operator, report = halves.kernel(attempt, region), attempt.report
+    if (
+        not attempt.saves_memory and report.milliseconds and report.best_milliseconds != report.milliseconds
+    ):  # it was cached to save memory
+        times = f"{report.milliseconds:.3g} ms against {report.baseline_milliseconds:.3g} ms"
+        raise Kept(Cause.SLOWER, f"the best kernel takes {times} for {report.baseline}")
     if torch.are_deterministic_algorithms_enabled() and attempt.kernel and uses_atomics(attempt.kernel):
         raise Kept(Cause.NOT_DETERMINISTIC, "its kernel uses atomics, whose order differs from run to run")
     return operator

@@ -2,11 +2,14 @@
 
 from functools import partial
 
+import torch
+
 from torch_kband.backend import dynamo
 from torch_kband.backend.dynamic.members import replace_symbolic
 from torch_kband.backend.dynamic.size_reads import read_sizes_from_inputs
 from torch_kband.backend.examples import real_inputs
 from torch_kband.backend.extraction import extract, is_symbolic, region_of
+from torch_kband.backend.layers import is_mixer, with_layers
 from torch_kband.backend.ledger import Job, Ledger
 from torch_kband.backend.loops.stage import LoopStage
 from torch_kband.backend.operations import Operation, read_graph
@@ -36,6 +39,8 @@ def replace_regions(job: Job) -> list[RegionReport]:
         operations = read_graph(job.module.graph)
         candidates = with_unlifted(operations, find_candidates(operations))
         candidates = with_running(operations, candidates, MIN_ELEMENTS, job.settings.interpret)
+        takes_all = _takes_all_layers(job, bool(ledger.reports) or any(map(is_mixer, candidates)))
+        candidates = with_layers(operations, candidates, job.settings, MIN_ELEMENTS, takes_all)
         for candidate in candidates:
             leave_out_lookups(candidate, operations)
         shares = Shares(operations, candidates)
@@ -46,6 +51,12 @@ def replace_regions(job: Job) -> list[RegionReport]:
     job.module.recompile()
     ledger.warn()
     return ledger.reports
+
+
+def _takes_all_layers(job: Job, has_mixers: bool) -> bool:
+    """The interpreter has no roofline. Beside attention or a recurrence, it leaves layers to the thorough modes."""
+    on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in job.arguments)
+    return job.settings.interpret and not on_gpu and (job.settings.thorough or not has_mixers)
 
 
 def _ledger(job: Job) -> Ledger:
@@ -60,6 +71,9 @@ def _attempt(candidate: Candidate, operations: list[Operation], shares: Shares, 
     job, device = ledger.job, dynamo.example(candidate.seed.node).device
     with ledger.attempt(dynamo.line_text(candidate.seed.node)) as attempt:
         ledger.check_device(device)
+        if candidate.passed_over:
+            raise candidate.passed_over
+        attempt.saves_memory = candidate.saves_memory
         may_grow = is_symbolic(candidate) and not candidate.unlifted
         if ledger.is_for_gpu(device) and candidate.cost < MIN_ELEMENTS and not may_grow:
             subject = "its operations read" if candidate.unlifted else "its score matrix has"

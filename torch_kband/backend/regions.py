@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from torch_kband.backend.operations import Operation
+from torch_kband.backend.report import Kept
 from torch_kband.backend.seeds import Axes, crossing, find_seeds, is_projection, is_square, varying
 from torch_kband.formula.nodes import Scan
 
@@ -26,13 +27,16 @@ class Candidate:
     culprit: Operation | None = None
     unlifted: str | None = None  # why the compiler has no kernel for it, though another may stand in its place
     views: set[Operation] = field(default_factory=set)  # members that others need too, and that view its results
+    is_layer: bool = False  # an ordinary one
+    passed_over: Kept | None = None  # why such a layer is not searched
+    saves_memory: bool = False  # its kernels are wanted even if they are slower
 
     @property
     def cost(self) -> int:
-        """Elements of the score matrix, or if it is not lifted, of all that its operations read."""
+        """Elements of the score matrix, of a layer's largest tensor, or of all that unlifted operations read."""
         if self.unlifted:
             return sum(operand.elements for result in self.results for operand in result.operands)
-        return max(operation.elements for operation in self.wide)
+        return max(operation.elements for operation in (self.members if self.is_layer else self.wide))
 
     def refuse(self, problem: str, culprit: Operation) -> None:
         if not self.problem:

@@ -18,6 +18,7 @@ class Cause(str, Enum):
     DYNAMIC_SHAPES = "has dynamic shapes"
     NO_GPU = "is not on a GPU"
     TOO_SMALL = "is too small"
+    LITTLE_ROOM = "has little to gain"
     NOT_CACHED = "is not in the cache"
     FAILED_GATE = "failed the gate"
     SLOWER = "is not faster"

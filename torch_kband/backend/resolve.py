@@ -17,6 +17,7 @@ from torch_kband.cache.results import Results
 from torch_kband.cache.store import Store
 from torch_kband.formula.errors import Unsupported
 from torch_kband.kernel.plan import Kernel
+from torch_kband.lower.card import card_of
 from torch_kband.lower.schedule import RegionSpace
 from torch_kband.measure.protocol import Task
 from torch_kband.region.graph import Region
@@ -126,8 +127,13 @@ class _Resolver:
             return None, None
         from torch_kband.lower.derive import derive  # a warm start never loads the lowerings
 
+        request = self.request
         try:
-            return (None, self.request.unlifted) if self.request.unlifted else (derive(self.request.region), None)
+            return (
+                (None, request.unlifted)
+                if request.unlifted
+                else (derive(request.region, card_of(request.device)), None)
+            )
         except Unsupported as error:
             return None, str(error)
 

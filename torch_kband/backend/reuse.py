@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from torch_kband.backend.searching import other_lengths
+from torch_kband.backend.searching import task_for
 from torch_kband.backend.sized_search import checked_sizes, family_task
 from torch_kband.cache.entry import Entry
 from torch_kband.formula.errors import Unsupported
@@ -27,7 +27,7 @@ def verified_again(entry: Entry, request: "Request", space: RegionSpace | None, 
     assert entry.kernel is not None
     written, variants = entry.text is not None, list[Kernel]()
     if family is None:
-        task = request.task(other_lengths(space, request.device) if space else ())
+        task = task_for(request.task(), space)
     else:
         sized = SizedKernel.from_dict(entry.sized or {})
         sizes, variants = _sizes(sized, family, request), [variant.kernel for variant in sized.variants[1:]]

@@ -54,6 +54,14 @@ def other_lengths(space: RegionSpace, device: torch.device) -> tuple[Region, ...
     return tuple(found)
 
 
+def task_for(task: Task, space: RegionSpace | None) -> Task:
+    if space is None:
+        return task
+    return replace(
+        task, other_lengths=other_lengths(space, task.device), is_close=space.starts()[0].lowering == "tiled"
+    )
+
+
 def pass_label(region: Region, label: str) -> str:
     return f"backward pass of {label}" if region.gradient else label
 
@@ -66,10 +74,10 @@ def search_region(
     note: Callable[[Exception], None],
 ) -> Entry:
     region, device, settings = brief.region, brief.device, brief.settings
-    brief = replace(brief, other_lengths=other_lengths(space, device) if space else ())
+    task = task_for(task, space)
+    brief = replace(brief, other_lengths=task.other_lengths)
     store, key = Store(settings.cache_dir), (region.key, fingerprint(device))
     journal, llm = Journal(store.journal_path(*key)), effort(settings, region.key)
-    task = replace(task, other_lengths=brief.other_lengths)
     results = Results(settings, *key, note)
     known = list(_written_before(earlier := results.kernels(), brief))
     # A derived kernel beats Inductor and eager alike by far. A written one may fall between them.
@@ -140,7 +148,8 @@ def entry_of(outcome: Outcome, inductor_options: dict[str, Any], lifted: bool) -
 def _loss(outcome: Outcome, verdict: Verdict, lifted: bool) -> Loss:
     if outcome.slower:
         times = f"{verdict.milliseconds:.3g} ms against {verdict.baseline_milliseconds:.3g} ms"
-        margin = f", and a gain under {OWN_MARGIN:.0%} may be noise" if verdict.baseline == ITS_OWN else ""
+        least = OWN_MARGIN if verdict.baseline == ITS_OWN else verdict.margin
+        margin = f", and a gain under {least:.0%} may be noise" if least else ""
         return Loss("slower", f"the best kernel takes {times} for {verdict.baseline}{margin}")
     if lifted or outcome.consulted is None:
         return Loss("gate", next(iter(outcome.faults), "no kernel was tried"))

@@ -15,7 +15,7 @@ def leave_out_lookups(candidate: Candidate, operations: list[Operation]) -> None
     """Inductor then stores what they find, and scatters its gradient. The rest still gets both kernels."""
     sources = candidate.members - candidate.results - set(candidate.wide)
     lookups = {x for x in sources if x.meaning.gathers and dynamo.example(x.node).requires_grad}
-    if not lookups or candidate.unlifted:
+    if not lookups or candidate.unlifted or candidate.is_layer:
         return
     with suppress(Kept):  # the attempt to replace it will say why
         if (gradient := extract(candidate, operations).gradient) and not _derives(gradient.region):

@@ -44,6 +44,16 @@ def _bounds(expr: Expr) -> Range:
             return _pairwise(lambda a, b: a * b, left, right)
         case Op("maximum" | "minimum" as name, (left, right)):
             return _pairwise(max if name == "maximum" else min, left, right)
+        case Op("bit_and", args) if any(bounds(arg)[0] >= 0 for arg in args):
+            return 0, min(high for low, high in map(bounds, args) if low >= 0)
+        case Op("bit_and" | "bit_or" | "bit_xor", args):
+            extremes = [end for arg in args for end in bounds(arg)]
+            power = 1 << max(max(end, ~end) for end in extremes).bit_length()
+            return 0 if min(extremes) >= 0 else -power, power - 1
+        case Op("shift_right", (value, count)):  # the lifter admits counts from 0 to 63
+            return _pairwise(lambda a, b: a >> b, value, count)
+        case Op("shift_left", (value, count)):
+            return _pairwise(lambda a, b: a << b, value, count)
         case Op("abs", (value,)):
             return 0, max(abs(end) for end in bounds(value))
         case Op("where" | "join", (_, left, right)):

@@ -19,6 +19,11 @@ MEANING: dict[str, Callable[..., torch.Tensor]] = {name: getattr(torch, name) fo
     "nonnegative": lambda x: x >= 0,
     "floordiv": torch.floor_divide,
     "mod": torch.remainder,
+    "bit_and": torch.bitwise_and,
+    "bit_or": torch.bitwise_or,
+    "bit_xor": torch.bitwise_xor,
+    "shift_right": torch.bitwise_right_shift,
+    "shift_left": torch.bitwise_left_shift,
     "float": lambda x: x.double(),
     "int": lambda x: x.long(),
 }

@@ -47,6 +47,11 @@ def replace(expr: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
     return transform(expr, lambda node, _: replacements.get(node))
 
 
+def replace_outer(expr: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+    """`replace`, outside all reductions."""
+    return transform(expr, lambda node, _: replacements.get(node) or (node if isinstance(node, Fold) else None))
+
+
 def substitute(expr: Expr, values: Mapping[Index, Expr]) -> Expr:
     def rule(node: Expr, _: object) -> Expr | None:
         if node.free.isdisjoint(values):

@@ -12,6 +12,7 @@ from triton.runtime import interpreter
 from torch_kband.kernel.emulation import Patch
 
 _scan_by_elements = interpreter.ScanOps.generic_scan
+_reduce_by_elements = interpreter.ReduceOps.generic_reduce
 _find_numpy_dtype = interpreter._get_np_dtype
 _numpy_dtypes: dict[str, np.dtype] = {}
 
@@ -26,6 +27,7 @@ def speed_patches() -> Iterator[Patch]:
     yield builder, "options", replace(builder.options, sanitize_overflow=False)
     yield interpreter, "_get_np_dtype", _numpy_dtype
     yield interpreter.ScanOps, "generic_scan", _scan
+    yield interpreter.ReduceOps, "generic_reduce", _reduce
 
 
 def _numpy_dtype(dtype: Any) -> np.dtype:
@@ -35,12 +37,28 @@ def _numpy_dtype(dtype: Any) -> np.dtype:
     return _numpy_dtypes[name]
 
 
-def _scan(scan: Any, tiles: Sequence[Any]) -> Any:
+def _without_branches() -> Any:
     def refuse(value: Any) -> bool:
         raise _Branches
 
+    return mock.patch.multiple(tl.tensor, __bool__=refuse, __index__=refuse)
+
+
+def _reduce(reduction: Any, tiles: Sequence[Any]) -> Any:
+    """The last slice of a scan."""
+    if reduction.axis is None or reduction.keep_dims or len(tiles[0].shape) < 2:
+        return _reduce_by_elements(reduction, tiles)
     try:
-        with mock.patch.multiple(tl.tensor, __bool__=refuse, __index__=refuse):
+        with _without_branches():
+            running = _scan_by_slices(reduction, tiles)
+    except _Branches:
+        return _reduce_by_elements(reduction, tiles)
+    return [reduction.to_tensor(x.handle.data.take(-1, reduction.axis), x.dtype) for x in running]
+
+
+def _scan(scan: Any, tiles: Sequence[Any]) -> Any:
+    try:
+        with _without_branches():
             return _scan_by_slices(scan, tiles)
     except _Branches:
         scan.axis %= len(tiles[0].shape)  # Triton would misread a negative one

@@ -9,8 +9,8 @@ from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.integers import index_over
 from torch_kband.formula.nodes import Const, Expr, Formula, Load, Output, Tensor
 from torch_kband.lift import layout, pointwise, reductions  # noqa: F401  (they fill the table of rules)
-from torch_kband.lift.call import RULES, Call, Indices
-from torch_kband.region.graph import Ref, Region, Step, TensorSpec
+from torch_kband.lift.call import REMAPS, RULES, Call, Indices
+from torch_kband.region.graph import EIGHT_BIT_FLOATS, Ref, Region, Step, TensorSpec
 
 MAX_ELEMENTS_ASKED = 5000
 MAX_NESTING = 12
@@ -47,10 +47,15 @@ class Lifter:
             if len(self.done) > MAX_ELEMENTS_ASKED:
                 raise Unsupported("the formula is too large")
             spec = self.region.specs[ref.number]
-            _check_tensor(spec)
+            _check_tensor(spec, self._is_read(ref))
             value = self.given[ref](indices) if ref in self.given else self.derived(ref, indices)
             self.done[ref, indices] = checked(value, spec.dtype)
         return self.done[ref, indices]
+
+    def _is_read(self, ref: Ref) -> bool:
+        """Whether nothing is computed for it."""
+        made = ref.number - len(self.region.inputs)
+        return ref not in self.region.outputs and (made < 0 or self.makers[made][0].name in REMAPS)
 
     def derived(self, ref: Ref, indices: Indices) -> Expr:
         """The element by its own rule, even if it is given."""
@@ -64,9 +69,11 @@ class Lifter:
         return RULES[step.name](Call(self.region, step, part, indices, self.element))
 
 
-def _check_tensor(spec: TensorSpec) -> None:
+def _check_tensor(spec: TensorSpec, is_read: bool) -> None:
     if 0 in spec.shape:
         raise Unsupported("a tensor is empty")
+    if is_read and spec.dtype in EIGHT_BIT_FLOATS:
+        return
     if spec.dtype.is_complex or (spec.dtype.is_floating_point and spec.dtype.itemsize not in (2, 4)):
         raise Unsupported(f"kernels do not compute in {spec.dtype}")
 

@@ -7,6 +7,7 @@ from functools import reduce
 import torch
 
 from torch_kband.formula import build
+from torch_kband.formula.bounds import bounds
 from torch_kband.formula.build import ONE, ZERO, add, all_of, any_of, apply, cast, div, exp, mul, negate, scale, sub
 from torch_kband.formula.build import where as choose
 from torch_kband.formula.errors import Unsupported
@@ -163,15 +164,36 @@ def compare(call: Call) -> Expr:
 
 
 @rule(*(f"{family}_{name}" for family in ("logical", "bitwise") for name in ("and", "or", "xor", "not")))
-@rule("__and__", "__or__")
+@rule("__and__", "__or__", "__xor__")
 def logic(call: Call) -> Expr:
-    if call.kind != "bool" and not call.step.name.startswith("logical"):
-        raise Unsupported("a bitwise operation on integers")
     name, left = call.step.name.strip("_").rpartition("_")[2], cast(call.raw("self"), "bool")
+    if call.kind != "bool" and not call.step.name.startswith("logical"):
+        name, other = ("xor", Const(-1)) if name == "not" else (name, call.operand("other"))
+        return apply(f"bit_{name}", call.operand(), wrapped(other, call.result.dtype))
     if name == "not":
         return cast(negate(left), call.kind)
     right = cast(call.raw("other"), "bool")
     return cast(choose(left, negate(right), right) if name == "xor" else apply(name, left, right), call.kind)
+
+
+@rule("__rshift__", "__lshift__", "bitwise_right_shift", "bitwise_left_shift")
+def shift(call: Call) -> Expr:
+    value, count, dtype = call.operand(), call.operand("other"), call.result.dtype
+    if call.kind != "int" or bounds(count)[0] < 0 or bounds(count)[1] >= 8 * dtype.itemsize:
+        raise Unsupported("a shift by a count that may be out of range")
+    if call.step.name in ("__rshift__", "bitwise_right_shift"):
+        return apply("shift_right", value, count)
+    return wrapped(apply("shift_left", value, count), dtype)
+
+
+def wrapped(value: Expr, dtype: torch.dtype) -> Expr:
+    """Without the bits that the dtype has no room for."""
+    limits, (low, high) = torch.iinfo(dtype), bounds(value)
+    if limits.min <= low and high <= limits.max:
+        return value
+    if dtype.itemsize == 8:
+        raise Unsupported(f"arithmetic that may overflow {dtype}")
+    return add(apply("bit_and", sub(value, Const(limits.min)), Const(limits.max - limits.min)), Const(limits.min))
 
 
 @rule("where")

@@ -10,6 +10,8 @@ from torch_kband.formula.nodes import Const, Expr, Index
 from torch_kband.lift.call import Call, rule
 from torch_kband.region.graph import RMS_EPSILON
 
+_NO_REDUCTION, _MEAN = 0, 1  # as ATen numbers the reductions of a loss
+
 
 def _contract(call: Call, left: str, right: str) -> Expr:
     if call.kind != "float":
@@ -191,6 +193,32 @@ def softmax(call: Call) -> Expr:
     if call.step.name == "_softmax":
         return build.div(build.exp(shifted), total)
     return build.sub(shifted, build.apply("log", total))
+
+
+@rule("nll_loss_forward", "nll_loss2d_forward")
+def picked_loss(call: Call) -> Expr:
+    """Its second result is the weight of all the targets that count."""
+    is_whole, shape = call["reduction"] != _NO_REDUCTION, call.shape("target")
+    if call.part and not is_whole:
+        raise Unsupported(f"the total weight of aten.{call.step.name}")
+    inner = list[Index]()
+    for size in shape if is_whole else ():
+        inner.append(rewrite.fresh_index(size, inner))
+    place = tuple(inner) if is_whole else call.indices
+    target = call.read(place, "target")
+    counts = build.negate(build.apply("eq", target, Const(call["ignore_index"])))
+    weight = call.fixed(call.read([target], "weight")) if call.get("weight") else build.ONE
+
+    def total(term: Expr) -> Expr:
+        term = build.where(counts, term, build.ZERO)
+        for index in reversed(inner):
+            term = rewrite.reduce("sum", index, term)
+        return term
+
+    if call.part:
+        return total(weight)
+    loss = total(build.scale(-1, build.mul(weight, call.read([*place[:1], target, *place[1:]]))))
+    return build.div(loss, total(weight)) if call["reduction"] == _MEAN else loss
 
 
 @rule("cumsum", "cumprod")

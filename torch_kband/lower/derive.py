@@ -10,6 +10,8 @@ from torch_kband.formula.recurrence import Recurrence
 from torch_kband.lift.recurrence import lift_recurrence
 from torch_kband.lift.running import has_running, lift_running
 from torch_kband.lower.backward.space import derive_backward
+from torch_kband.lower.card import Card
+from torch_kband.lower.either import TiledOr
 from torch_kband.lower.lowerings import Lowering, LoweringSpace
 from torch_kband.lower.matrix.lowering import Chunked
 from torch_kband.lower.pairwise_space import PairwiseSpace
@@ -17,6 +19,7 @@ from torch_kband.lower.precision import Arithmetic
 from torch_kband.lower.schedule import RegionSpace
 from torch_kband.lower.steps.scanned import Scanned
 from torch_kband.lower.steps.stepped import Stepped
+from torch_kband.lower.tiled.space import TiledSpace
 from torch_kband.region.graph import Region
 
 Lowerings = Mapping[str, Callable[[Recurrence, Arithmetic], Lowering]]
@@ -26,8 +29,24 @@ LOWERINGS: Lowerings = {"chunked": Chunked, "scanned": Scanned, "stepped": Stepp
 _NARROW_STEPS = 2**14  # up to which a plain float32 sum cannot drift by a 16-bit rounding
 
 
-def derive(region: Region) -> RegionSpace:
-    """Raises `Unsupported` if the region has no kernel."""
+def derive(region: Region, card: Card | None = None) -> RegionSpace:
+    """Raises `Unsupported` if the region has no kernel. The card only informs first guesses and choices."""
+    tiled = None
+    if region.forward.product_flops and not region.forward.loops:
+        with suppress(Unsupported):
+            tiled = TiledSpace(region, card)
+    if tiled is None:
+        return derive_mixer(region)
+    if tiled.is_reduced or tiled.is_chain:  # it can be read as attention too
+        with suppress(Unsupported):
+            mixer = derive_mixer(region)
+            is_streamed_better = region.gradient and tiled.is_reduced and not tiled.is_chain
+            return TiledOr(tiled, mixer) if region.is_layer and not is_streamed_better else mixer
+    return tiled
+
+
+def derive_mixer(region: Region) -> RegionSpace:
+    """As a score matrix or a recurrence. Such a kernel reads its lengths from its tensors."""
     if region.gradient:
         return derive_backward(region, region.gradient)
     if region.loops:

@@ -46,7 +46,8 @@ def function(tiles: Builder, name: str, args: list[Value], narrow: bool) -> Valu
         return tiles("where", tiles("lt", x if x.op == "exp2" else tiles("abs", x), _SMALL), x, value)
 
     def over_one_plus(numerator: float, denominator: Value) -> Value:
-        return tiles("fast_dividef" if narrow else "div", numerator, tiles("add", 1.0, denominator))
+        # Triton's plain division is an approximation with a bias, which a gate near 1 repeats at every step.
+        return tiles("fast_dividef" if narrow else "div_rn", numerator, tiles("add", 1.0, denominator))
 
     match name:
         case "exp":

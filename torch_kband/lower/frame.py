@@ -24,6 +24,7 @@ Same = TypeVar("Same", bound="Frame")
 # The order of axes within a tile.
 ROW, COLUMN, FEATURE, CHANNEL = 0, 1, 2, 99
 MAX_FEATURES = 512
+_NEVER_WIDER = ("bit_and", "bit_or", "bit_xor")  # than their operands
 _INT32_LIMIT = 2**30  # leaves room for the lanes past the end of an index
 
 
@@ -126,7 +127,7 @@ class Frame:
         return tiles("add", tiles.reduce("max", value, axis), nan_or_zero)
 
     def store(self, output: Output, only_if: Value | None = None) -> None:
-        value = self.tiles.cast(self(output.value), _stored_type(output.target))
+        value = self.tiles.cast(self(output.value), stored_type(output.target))
         pointer, mask = self._address(output.target)
         self.tiles.store(pointer, value, self.tiles.all_of(mask, only_if))
 
@@ -164,9 +165,17 @@ class Frame:
             case Op(name, args) if expr.kind == "float":
                 return elementary.function(tiles, name, [self(arg) for arg in args], self.arithmetic.narrow)
             case Op(name, args):
-                wide = expr.kind == "int" and _is_wide(expr)
-                return tiles(name, *(tiles.cast(self(arg), "int64") if wide else self(arg) for arg in args))
+                stays_narrow = name in _NEVER_WIDER or (name == "shift_right" and bounds(args[1])[1] < 32)
+                wide = expr.kind == "int" and _is_wide(expr) and not stays_narrow
+                return tiles(
+                    name.removeprefix("bit_"), *(tiles.cast(self(arg), "int64") if wide else self(arg) for arg in args)
+                )
         raise Unsupported("a running sum runs across the rows of the score matrix, or inside a dot product")
+
+    def start_of(self, position: Expr) -> Value:
+        """A position's value in the first lane of every axis."""
+        terms, offset = self._linear(position)
+        return self._integer_sum({x: n for x, n in terms.items() if not x.axes}, offset, wide=False)
 
     def _linear(self, expr: Expr) -> tuple[dict[Value, int], int]:
         """An integer expression as a sum of multiples of starts, lanes and other values."""
@@ -230,13 +239,17 @@ class Frame:
 
     def _load(self, load: Load) -> Value:
         pointer, mask = self._address(load)
-        value = self.tiles.load(pointer, _stored_type(load), mask)
+        value = self.tiles.load(pointer, stored_type(load), mask)
         indices = (index.name for position in load.indices for index in sorted(position.free, key=lambda x: x.name))
         named(
             value, "_".join([load.tensor.name, *(name for name in indices if not name[1:].isdigit() or name[0] != "b")])
         )
         if value.hint == load.tensor.name:
             value.hint += "_value"
+        return self.widened(value, load)
+
+    def widened(self, value: Value, load: Load) -> Value:
+        """A stored tile, in the type that it is computed with."""
         if load.kind == "bool" or value.dtype == "int64":
             return value
         return self.tiles.cast(value, "float32" if load.kind == "float" else "int32")
@@ -268,6 +281,6 @@ def _is_wide(expr: Expr) -> bool:
     return max(map(abs, bounds(expr))) >= _INT32_LIMIT
 
 
-def _stored_type(access: Load) -> str:
+def stored_type(access: Load) -> str:
     dtype = access.tensor.spec.dtype
     return "int1" if dtype == torch.bool else dtype_name(dtype)

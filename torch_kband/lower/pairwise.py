@@ -106,14 +106,14 @@ def finite_or_zero(peak: Expr) -> Expr:
     return build.where(build.apply("eq", peak, Const(-math.inf)), build.ZERO, peak)
 
 
-def split_shift(exponent: Expr, column: Index) -> tuple[Expr, Expr]:
+def split_shift(exponent: Expr, column: Index, is_result: Callable[[Expr], object] = Expr.names) -> tuple[Expr, Expr]:
     """(s, x) with exponent = s - x, where x is what was subtracted last: results of sweeps, equal along the row."""
     match exponent:
-        case Op("sub" | "add" as name, (rest, shift)) if column not in shift.free and shift.names():
-            score, inner = split_shift(rest, column)
+        case Op("sub" | "add" as name, (rest, shift)) if column not in shift.free and is_result(shift):
+            score, inner = split_shift(rest, column, is_result)
             return score, build.apply("add" if name == "sub" else "sub", inner, shift)
         case Op("mul", (Const(factor), rest)) if factor > 0:
-            score, shift = split_shift(rest, column)
+            score, shift = split_shift(rest, column, is_result)
             return build.scale(factor, score), build.scale(factor, shift)
     return exponent, build.ZERO
 

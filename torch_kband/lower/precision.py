@@ -35,5 +35,5 @@ class Arithmetic:
 
 
 def _narrowest(side: Expr) -> torch.dtype:
-    dtypes = (load.precision for load in side.loads() if load.kind == "float")
+    dtypes = (load.precision for load in side.loads() if load.kind == "float" and load.precision.itemsize > 1)
     return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)

@@ -12,7 +12,7 @@ ALL_REGISTERS = 255  # as a limit. With none, the assembler may give a large fun
 
 @dataclass(frozen=True)
 class Schedule:
-    lowering: str  # "streamed", "chunked", "stepped" or "scanned"
+    lowering: str  # "streamed", "chunked", "stepped", "scanned" or "tiled"
     rows: int = 64  # rows a tile; the chunk length of the chunked lowering
     columns: int = 64  # columns a tile
     values: int = 64  # value channels a program; the others go to more programs
@@ -35,6 +35,16 @@ class Schedule:
     two_trips: bool = False  # a backward kernel recomputes the rows' results before it starts on their gradients
     transposed: bool = False  # the state's value channels are the rows of every product
     unroll: bool = False  # each entry along a short axis of the state is a value of its own
+    terms: int = 64  # of a product, that a tile takes in one step
+    splits: int = 1  # programs that share those terms, where there are too few tiles to fill the card
+    span: int = 1  # tiles of columns that one program reduces in turn
+    group: int = 8  # blocks of rows that go through the columns together, so that L2 holds their operands
+    programs: int = 0  # persistent ones, which share out the tiles; with 0, each tile has its own
+    flatten: bool = False  # a persistent program loads its next tile's operands during this one's epilogue
+    descriptors: bool = False  # the copy engine (TMA) loads and stores whole tiles
+    halves: bool = False  # the epilogue takes half a tile at a time
+    fp8_dots: bool = False  # 8-bit floats go to the tensor cores as they are
+    reordered: bool = False  # products and sums are taken in the order that costs the least
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch_kband.region.graph import dtype_name
 from torch_kband.tile.builder import Builder, named
 from torch_kband.tile.passes import Cost, remove_dead_code
 from torch_kband.tile.printer import triton_source
-from torch_kband.tile.program import Function, Value, statements
+from torch_kband.tile.program import AT_RUN_TIME, Function, Value, statements
 
 
 def cdiv(count: int, size: int) -> int:
@@ -38,6 +38,7 @@ class KernelDraft:
     sizes: dict[Index, str] = field(default_factory=dict)
     inner_schedules: list[Schedule] = field(default_factory=list)
     imposed: Sequence[Schedule] = ()  # the inner schedules of the same kernel at other sizes
+    has_fixed_sizes: bool = False  # it serves one shape, so its plan reads no length from a tensor
 
     def inner(self, guess: Schedule) -> Schedule:
         """For a part that is not searched. A guess follows the sizes, so a kernel for many sizes imposes one."""
@@ -47,7 +48,7 @@ class KernelDraft:
 
     def learn_sizes(self, *exprs: Expr) -> None:
         """An index that runs over a whole dimension of an input or output has that dimension's length."""
-        for access in (load for expr in exprs for load in expr.loads()):
+        for access in (load for expr in exprs if not self.has_fixed_sizes for load in expr.loads()):
             for dim, (index, size) in enumerate(zip(access.indices, access.tensor.spec.shape)):
                 if isinstance(index, Index) and index.extent == size and not access.tensor.is_buffer:
                     self.sizes.setdefault(index, f"{access.tensor.name}.shape[{dim}]")
@@ -74,8 +75,9 @@ class KernelDraft:
 class Writer:
     """Lengths and strides are parameters, read from the tensors at launch, so one source serves every length."""
 
-    def __init__(self, draft: KernelDraft) -> None:
-        self.draft = draft
+    def __init__(self, draft: KernelDraft, repeats: int = 1) -> None:
+        """`repeats` says how often the function is launched."""
+        self.draft, self._repeats = draft, repeats
         self.tiles = Builder()
         self._arguments: dict[Value, str | Index] = {}
         self._grid: list[tuple[Index, int]] = []
@@ -90,6 +92,11 @@ class Writer:
 
     def length(self, index: Index) -> Value:
         return self._parameter(f"N_{index.name.upper()}", "int32", index)
+
+    def run_time_size(self, name: str, text: str) -> Value:
+        value = self._parameter(name, "int32", text)
+        value.label = AT_RUN_TIME
+        return value
 
     def blocks(self, index: Index, size: int) -> Value:
         """How many blocks of that size cover the index."""
@@ -124,4 +131,4 @@ class Writer:
         grid = " * ".join(draft.size_text(index, size) for index, size in self._grid) or "1"
         draft.functions.append(Function(name, comment, tuple(used), body))
         draft.launches.append(Launch(name, (grid,), texts, warps, stages, registers))
-        draft.cost.count(body, prod(cdiv(index.extent, size) for index, size in self._grid))
+        draft.cost.count(body, self._repeats * prod(cdiv(index.extent, size) for index, size in self._grid))

@@ -19,7 +19,7 @@ from torch._inductor.runtime.benchmarking import benchmarker
 
 from torch_kband.measure import timing
 from torch_kband.measure.inductor_code import trimmed
-from torch_kband.measure.protocol import GateError
+from torch_kband.measure.protocol import UNRACED, GateError
 from torch_kband.measure.reference import tf32
 from torch_kband.measure.session import Session, Tell, release_memory
 from torch_kband.region.graph import Region
@@ -79,10 +79,13 @@ class InductorSession(Session):
         torch.compiler.reset()
         with self.device_turn():
             inputs = self.fresh_inputs(region)
+        # With CUDA graphs it would copy its inputs, which it need not do inside a model.
+        left_out = (UNRACED, "triton.cudagraphs") if task.is_close else (UNRACED,)
+        options = {name: value for name, value in task.inductor_options if name not in left_out}
         self.modules: list[str] = []  # as Inductor generates them, or finds them in its cache
         with tf32(task.region.allow_tf32):
             with mock.patch.object(GraphLowering, "save_output_code", self.modules.append, create=True):
-                self.call = _compiled(region or task.region, inputs, dict(task.inductor_options))
+                self.call = _compiled(region or task.region, inputs, options)
             with self.device_turn():
                 with suppress(torch.OutOfMemoryError):
                     # The first call tunes. With CUDA graphs, the second records and the third replays.
@@ -103,8 +106,9 @@ class InductorSession(Session):
 
     def race(self) -> dict[str, Any]:
         with self.device_turn(), tf32(self.task.region.allow_tf32):
-            milliseconds = timing.call_milliseconds(self.call)
-        if self.task.region.gradient:  # its calls also pay for autograd on the host, as a step does with any kernel
+            milliseconds = self.race_milliseconds(self.call)
+        # Its calls also pay for autograd on the host, as a step does with any kernel.
+        if self.task.region.gradient and not self.task.is_close:
             milliseconds = min(milliseconds, self._gpu_milliseconds)
         return {"milliseconds": milliseconds, "baseline": "inductor"}
 

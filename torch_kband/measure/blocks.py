@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torch_kband.measure.footprint import BLOCK_STEPS, is_view
+from torch_kband.measure.footprint import BLOCK_STEPS
 from torch_kband.region.graph import PRODUCTS, Loop, Step
 from torch_kband.region.run import Function, in_turn, pulled_back
 
@@ -165,7 +165,7 @@ def _assign(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) ->
 
 
 def _only_launches(step: Step) -> bool:
-    return is_view(step) or step.name in _LAUNCHES or torch.Tag.pointwise in step.operator.tags
+    return step.is_view or step.name in _LAUNCHES or torch.Tag.pointwise in step.operator.tags
 
 
 def _captured(block: Call) -> Call | None:

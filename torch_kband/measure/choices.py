@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 
 from torch_kband.measure.defined import leaves_ties_open
-from torch_kband.measure.footprint import is_view
 from torch_kband.measure.tolerance import Fault
 from torch_kband.region.graph import Ref, Region, Step
 from torch_kband.region.run import call_arguments, step_operator
@@ -37,7 +36,7 @@ def find_choices(region: Region) -> dict[int, Choice]:
             if step.name in _CHOOSERS and position == (0 if step.name.startswith("arg") else 1):
                 choices[number] = Choice(step, tuple(reversed(moves)))
                 break
-            if is_view(step) and len(step.results) == 1 and step.name != "as_strided":
+            if step.is_view and len(step.results) == 1 and step.name != "as_strided":
                 moves.append(step)
             elif step.name not in _COPIES:
                 break
@@ -50,7 +49,7 @@ def depends_on_ties(region: Region) -> bool:
     indices, count = set[int](), len(region.inputs)
     for step in region.steps:
         if any(ref.number in indices for ref in step.refs()):
-            if not (is_view(step) or step.name in _COPIES) or step.results[0].dtype.is_floating_point:
+            if not (step.is_view or step.name in _COPIES) or step.results[0].dtype.is_floating_point:
                 return True
             indices.update(range(count, count + len(step.results)))
         elif leaves_ties_open(step):

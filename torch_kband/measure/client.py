@@ -71,7 +71,7 @@ class Gate:
             kernel_seconds = GPU_KERNEL_SECONDS if self._on_gpu else INTERPRETER_KERNEL_SECONDS
         if baseline_seconds is None:
             tuned = any(value for name, value in task.inductor_options if name.startswith("max_autotune"))
-            baseline_seconds = PATIENT_BASELINE_SECONDS if tuned else BASELINE_SECONDS
+            baseline_seconds = PATIENT_BASELINE_SECONDS if tuned or task.is_close else BASELINE_SECONDS
             baseline_seconds *= 2 if task.region.gradient else 1
         self.task = task
         self._workers = workers or max(1, min(len(os.sched_getaffinity(0)) - 2, _MOST_COMPILERS))

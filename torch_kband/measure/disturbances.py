@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from torch_kband.measure.footprint import is_view
 from torch_kband.measure.reference import FILLS
 from torch_kband.measure.roles import Flow
 from torch_kband.measure.thresholds import MARGIN, has_threshold
@@ -35,7 +34,7 @@ class Jitter:
         }
 
     def __call__(self, owner: Region, step: Step, in_loop: bool, operator: Any) -> Any:
-        if is_view(step):
+        if step.is_view:
             return operator
         named, stateful = dict(step.arguments), self._stateful[owner] if in_loop else set()
         edges = {}

@@ -141,6 +141,8 @@ class Drawer:
         if role.kind in MASKS:
             if real is not None and keep_real and draw is not Draw.MASKS:
                 return real
+            if role.multiplied:
+                return self._integers(torch.iinfo(spec.dtype).min, torch.iinfo(spec.dtype).max + 1, shape)
             return self._mask(draw, shape, role, real)
         if role.kind is Kind.INDEX:
             limit = min(role.limit, torch.iinfo(spec.dtype).max + 1)

@@ -93,7 +93,7 @@ class Examiner(Session):
             with self._running(f"a later call on {case.name}"):
                 runner = self._runner(kernel, case)
                 arena = Arena(runner, case.inputs)
-                milliseconds = timing.call_milliseconds(partial(runner, *arena.inputs))
+                milliseconds = self.race_milliseconds(partial(runner, *arena.inputs))
                 case.check(runner(*arena.inputs))
                 arena.check_bounds()
             return {"milliseconds": milliseconds}

@@ -6,17 +6,12 @@ import sys
 
 import torch
 
-from torch_kband.region.graph import GRADIENT, LOOP, OWN_KERNEL, Loop, Region, Step, TensorSpec
+from torch_kband.region.graph import Loop, Region, TensorSpec
 from torch_kband.region.run import last_uses
 
 BLOCK_STEPS = 32  # of a loop, which the gate runs at a time
 PEAK_MARGIN = 1.25  # for the copies that single operations make inside
 _COTANGENTS_ALIVE = 4  # in a backward pass, of the size of the largest tensor
-
-
-def is_view(step: Step) -> bool:
-    is_aten = step.name not in (LOOP, OWN_KERNEL, GRADIENT)
-    return step.name == "_unsafe_view" or (is_aten and bool(step.operator.is_view))
 
 
 def peak_bytes(region: Region, widen: torch.dtype | None = None) -> int:
@@ -28,7 +23,7 @@ def peak_bytes(region: Region, widen: torch.dtype | None = None) -> int:
     births = [0] * len(owners)
     for position, step in enumerate(region.steps):
         for _ in step.results:
-            owners.append(owners[next(step.refs()).number] if is_view(step) else len(owners))
+            owners.append(owners[next(step.refs()).number] if step.is_view else len(owners))
             births.append(position)
     deaths = list(births)
     for number, position in last_uses(region).items():
@@ -50,11 +45,11 @@ def peak_bytes(region: Region, widen: torch.dtype | None = None) -> int:
 
 def autograd_bytes(forward: Region, widen: torch.dtype | None, most_steps: int = sys.maxsize) -> int:
     """At most, for both passes: as if every tensor were saved. A loop is recomputed `most_steps` at a time."""
-    made = [tensor_bytes(spec, widen) for step in forward.steps if not is_view(step) for spec in step.results]
+    made = [tensor_bytes(spec, widen) for step in forward.steps if not step.is_view for spec in step.results]
     inputs = sum(tensor_bytes(spec, widen) for spec in forward.inputs)
     total = 3 * inputs + sum(made) + _COTANGENTS_ALIVE * max((tensor_bytes(x, widen) for x in forward.specs), default=0)
     for loop in forward.loops:
-        body = sum(tensor_bytes(x, widen) for step in loop.body.steps if not is_view(step) for x in step.results)
+        body = sum(tensor_bytes(x, widen) for step in loop.body.steps if not step.is_view for x in step.results)
         carries = sum(tensor_bytes(spec, widen) for spec in loop.body.inputs[: len(loop.carries)])
         total += min(loop.length, most_steps) * body + loop.length // BLOCK_STEPS * carries
     return total
@@ -75,7 +70,7 @@ def _working_bytes(loop: Loop, widen: torch.dtype | None) -> int:
 def eager_traffic_bytes(region: Region) -> int:
     """What eager has to read and write, one step at a time. For a gradient, only the forward pass is sure."""
     region = region.forward
-    steps = [step for step in region.steps if not is_view(step) and not step.loop]
+    steps = [step for step in region.steps if not step.is_view and not step.loop]
     written = sum(spec.stored_bytes for step in steps for spec in step.results)
     read = sum(region.specs[ref.number].stored_bytes for step in steps for ref in set(step.refs()))
     return written + read + sum(loop.length * eager_traffic_bytes(loop.body) for loop in region.loops)

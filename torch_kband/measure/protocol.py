@@ -15,6 +15,8 @@ GATE_VERSION = 2
 LOWER_BOUND = "lower bound"
 ITS_OWN = "its own kernel"
 OWN_MARGIN = 0.05  # a relative of the user's kernel may be as good as that, and win a race by chance
+CLOSE_MARGIN = 0.01  # and so may a matrix product
+UNRACED = "kband.unraced"  # among the options of a race: a right kernel wins whatever its time
 
 
 def uses_atomics(kernel: Kernel) -> bool:
@@ -37,6 +39,7 @@ class Task:
     other_lengths: tuple[Region, ...] = ()  # the same function at other lengths, which a kernel must serve too
     inductor_options: tuple[tuple[str, Any], ...] = ()  # the user's mode and options, as Inductor settings
     runs_eagerly: bool = False  # without a kernel, as a marked long loop does
+    is_close: bool = False  # Inductor is strong here, so only GPU time can tell who wins
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ class Verdict:
     milliseconds: float | None = None
     baseline_milliseconds: float | None = None
     baseline: str | None = None  # "inductor", `ITS_OWN`, or what stood in: "eager", "lower bound" or a scaled time
+    margin: float = 0.0  # the share of the baseline's time that a winner must save
 
     @property
     def wins(self) -> bool:
@@ -74,7 +78,9 @@ class Verdict:
             return False
         if self.milliseconds is None or self.baseline_milliseconds is None:
             return True
-        return self.milliseconds < self.baseline_milliseconds * (1 - OWN_MARGIN if self.baseline == ITS_OWN else 1)
+        return self.milliseconds < self.baseline_milliseconds * (
+            1 - OWN_MARGIN if self.baseline == ITS_OWN else 1 - self.margin
+        )
 
 
 @dataclass(frozen=True)

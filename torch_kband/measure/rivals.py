@@ -11,7 +11,17 @@ from functools import cached_property
 
 from torch_kband.kernel.plan import Kernel
 from torch_kband.measure.own_configs import Setting, fastest
-from torch_kband.measure.protocol import ITS_OWN, LOWER_BOUND, Baseline, GateError, Task, Trial, Verdict
+from torch_kband.measure.protocol import (
+    CLOSE_MARGIN,
+    ITS_OWN,
+    LOWER_BOUND,
+    UNRACED,
+    Baseline,
+    GateError,
+    Task,
+    Trial,
+    Verdict,
+)
 from torch_kband.measure.remote import Remote
 from torch_kband.measure.serve import Message
 from torch_kband.measure.unrolled import steps_compiled_in
@@ -50,7 +60,8 @@ class Rival(ABC):
             ours.append(reply["milliseconds"])
         name = theirs[0]["baseline"]
         baseline = statistics.median(reply["milliseconds"] for reply in theirs if reply["baseline"] == name)
-        return Verdict(milliseconds=statistics.median(ours), baseline_milliseconds=baseline, baseline=name)
+        margin = -math.inf if UNRACED in dict(self._task.inductor_options) else CLOSE_MARGIN * self._task.is_close
+        return Verdict(None, None, statistics.median(ours), baseline, name, margin)
 
 
 class ItsOwn(Rival):
@@ -111,7 +122,7 @@ class Inductor(Rival):
         reply = self._ask("race")
         if reply is None:
             self._drop()
-        return reply or self._stand_in(whole_calls=True)
+        return reply or self._stand_in(whole_calls=not self._task.is_close)
 
     def _stand_in(self, whole_calls: bool) -> Message:
         return self._examiner.ask("time_eager", whole_calls)

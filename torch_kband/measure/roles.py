@@ -7,7 +7,6 @@ from enum import Enum, auto
 import torch
 
 from torch_kband.measure.defined import DIVISIONS, SORTED_ARGUMENTS, indexings
-from torch_kband.measure.footprint import is_view
 from torch_kband.region.graph import PRODUCTS, Ref, Region, Step
 
 MASKED = -1e4  # an added value at or below this one stands for minus infinity
@@ -56,6 +55,7 @@ class Role:
     compared: tuple[float, ...] = ()  # of an index, an integer or a mask: the numbers that it is tested against
     ranked: bool = False  # it is a key to sort or search by, before any sum
     divisor: bool = False  # of an integer: it must not be zero
+    multiplied: bool = False  # of an integer: its bits, whatever they are, become an operand of a product
     ascending: bool = False  # it holds the edges for a binary search
 
 
@@ -101,7 +101,7 @@ class Flow:
 
 
 def moves_only(step: Step) -> bool:
-    return is_view(step) or step.name in _COPIES
+    return step.is_view or step.name in _COPIES
 
 
 def _role(flow: Flow, number: int, real: torch.Tensor | None) -> Role:
@@ -173,7 +173,7 @@ def _integer_role(flow: Flow, number: int) -> Role:
     if not uses:
         divisors = [dict(step.arguments).get("other") for step in steps if step.name in DIVISIONS]
         divisor = any(isinstance(ref, Ref) and ref.number in unchanged for ref in divisors)
-        return Role(Kind.INTEGER, compared=compared, divisor=divisor)
+        return Role(Kind.INTEGER, compared=compared, divisor=divisor, multiplied=_is_multiplied(flow, number, steps))
     distinct = next((_overwritten_axis(flow, step) for step, *_ in uses if _overwrites(flow, step)), None)
     return Role(
         Kind.INDEX,
@@ -183,6 +183,16 @@ def _integer_role(flow: Flow, number: int) -> Role:
         compared=compared,
         distinct=distinct,
     )
+
+
+def _is_multiplied(flow: Flow, number: int, integer_steps: list[Step]) -> bool:
+    """As quantized weights are. A mask of zeros and ones is tested, or meets scores on its way."""
+    is_packed = flow.region.inputs[number].dtype.itemsize == 1 or any("shift" in step.name for step in integer_steps)
+    reached = flow.follow(number, lambda step, _: step.name not in PRODUCTS)[0]
+    is_plain = all(
+        x.name in PRODUCTS or not (flow.meets_scores(x) or x.results[0].dtype == torch.bool) for x in reached
+    )
+    return is_packed and is_plain and any(step.name in PRODUCTS for step in reached)
 
 
 def _compared(steps: list[Step]) -> tuple[float, ...]:

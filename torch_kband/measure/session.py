@@ -8,9 +8,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from torch_kband.measure import timing
 from torch_kband.measure.catalogue import Draw
 from torch_kband.measure.cotangents import cotangents
 from torch_kband.measure.loop_draws import drawer_for
@@ -38,6 +40,9 @@ class Session:
         region = region or task.region
         inputs = drawer_for(region.forward, real, task.device).draw(Draw.FRESH)
         return inputs + cotangents(region, Draw.FRESH, task.device)
+
+    def race_milliseconds(self, work: Callable[[], Any]) -> float:
+        return (timing.queued_milliseconds if self.task.is_close else timing.call_milliseconds)(work)
 
     @contextmanager
     def device_turn(self) -> Iterator[None]:

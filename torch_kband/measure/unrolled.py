@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch_kband.measure.footprint import is_view
 from torch_kband.measure.roles import Flow
 from torch_kband.region.activity import sources_of
 from torch_kband.region.graph import PRODUCTS, Loop, Region
@@ -19,7 +18,7 @@ _FUSING_PRODUCTS = ("coordinate_descent_tuning", "triton.native_matmul")
 
 def steps_compiled_in(region: Region, seconds: float) -> int:
     """About how long its loops may be."""
-    operations = sum(not is_view(step) for loop in region.forward.loops for step in loop.body.steps)
+    operations = sum(not step.is_view for loop in region.forward.loops for step in loop.body.steps)
     operations *= _WITH_BACKWARD if region.gradient else 1
     return int(seconds * _OPERATIONS_A_SECOND / max(operations, 1))
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm", "mv", "dot"})
+EIGHT_BIT_FLOATS = (torch.float8_e4m3fn, torch.float8_e5m2)  # that kernels can read
 RMS_EPSILON = torch.finfo(torch.float32).eps  # rms_norm's default in every dtype but float64
 LOOP, OWN_KERNEL, GRADIENT = "loop", "own kernel", "gradient"  # the steps that are no ATen calls
 
@@ -94,6 +95,11 @@ class Step:
     @property
     def operator(self) -> Any:
         return getattr(getattr(torch.ops.aten, self.name), self.overload)
+
+    @property
+    def is_view(self) -> bool:
+        is_aten = self.name not in (LOOP, OWN_KERNEL, GRADIENT)
+        return self.name == "_unsafe_view" or (is_aten and bool(self.operator.is_view))
 
     @property
     def loop(self) -> "Loop | None":
@@ -214,6 +220,11 @@ class Region:
     def forward(self) -> "Region":
         """The region whose gradient this is, or else itself."""
         return self.gradient.forward if self.gradient else self
+
+    @property
+    def is_layer(self) -> bool:
+        """Whether it multiplies whole matrices, outside any loop, as an ordinary layer does."""
+        return not self.forward.loops and any(step.name in ("mm", "addmm", "mv") for step in self.forward.steps)
 
     @property
     def product_flops(self) -> int:

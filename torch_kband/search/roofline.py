@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 
 from torch_kband.lower.schedule import Work
-from torch_kband.measure.footprint import is_view
 from torch_kband.region.graph import PRODUCTS, Region
 
 Signature = Mapping[str, float]  # percent of peak throughput, for "sm", "dram" and "l2"
@@ -55,7 +54,7 @@ def signature(work: Work, milliseconds: float, peaks: Peaks) -> Signature:
 
 def work_as_written(region: Region) -> Work:
     """The region's operations as they stand, fused into one pass over its inputs and outputs."""
-    others = (step for step in region.forward.steps if step.name not in PRODUCTS and not is_view(step))
+    others = (step for step in region.forward.steps if step.name not in PRODUCTS and not step.is_view)
     pointwise = sum(math.prod(step.results[0].shape) for step in others) * (3 if region.gradient else 1)
     return Work(region.stored_bytes, region.stored_bytes, region.product_flops, pointwise)
 

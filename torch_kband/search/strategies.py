@@ -16,19 +16,29 @@ class Strategy:
 # The first six names and their resources are KernelBand's. The seventh, and all the moves, are kband's.
 STRATEGIES = {
     "tiling": Strategy(
-        "l2", (("rows",), ("columns",), ("rows", "warps"), ("rows", "columns"), ("side_rows",), ("side_columns",))
+        "l2",
+        (
+            *(("rows",), ("columns",), ("rows", "warps"), ("rows", "columns")),
+            *(("side_rows",), ("side_columns",), ("terms",), ("span",)),
+        ),
     ),
     "vectorization": Strategy("dram", (("warps",), ("side_warps",))),
     "fusion": Strategy(
         "dram",
-        (("values",), ("values", "warps"), ("segments",), ("values", "segments"), ("hoist",), ("sink",), ("apart",)),
+        (
+            *(("values",), ("values", "warps"), ("segments",), ("values", "segments")),
+            *(("hoist",), ("sink",), ("apart",), ("splits",)),
+        ),
     ),
-    "access layout": Strategy("dram", (("heads_first",), ("transposed",))),
-    "pipeline": Strategy("sm", (("stages",), ("side_stages",))),
-    "reordering": Strategy("sm", (("max_registers",), ("side_registers",))),
-    "algorithm": Strategy(None, (("scan_by_dot",), ("exact_dots",), ("survey",), ("unroll",), ("two_trips",))),
+    "access layout": Strategy("dram", (("heads_first",), ("transposed",), ("group",), ("descriptors",))),
+    "pipeline": Strategy("sm", (("stages",), ("side_stages",), ("programs",), ("flatten",))),
+    "reordering": Strategy("sm", (("max_registers",), ("side_registers",), ("halves",))),
+    "algorithm": Strategy(
+        None,
+        (("scan_by_dot",), ("exact_dots",), ("survey",), ("unroll",), ("two_trips",), ("fp8_dots",), ("reordered",)),
+    ),
 }
-_FOOTPRINT_FIELDS = ("stages", "columns", "rows", "values", "side_stages", "side_columns", "side_rows")
+_FOOTPRINT_FIELDS = ("stages", "columns", "rows", "values", "terms", "side_stages", "side_columns", "side_rows")
 
 
 def neighbours(space: Space, schedule: Schedule, strategy: str) -> list[Schedule]:
@@ -52,12 +62,13 @@ def repairs(space: Space, schedule: Schedule) -> Iterator[Schedule]:
 
 def footprint(schedule: Schedule) -> int:
     """Grows with the shared memory that a schedule needs."""
-    return schedule.stages * schedule.columns * schedule.rows * schedule.values
+    return schedule.stages * schedule.columns * schedule.rows * schedule.values * schedule.terms
 
 
-def arithmetic(schedule: Schedule) -> tuple[str, bool, bool, bool]:
+def arithmetic(schedule: Schedule) -> tuple[object, ...]:
     """Schedules that agree on this round alike, so they tend to share a numeric fault."""
-    return schedule.lowering, schedule.scan_by_dot, schedule.exact_dots, schedule.two_trips
+    choices = (schedule.scan_by_dot, schedule.exact_dots, schedule.two_trips, schedule.fp8_dots, schedule.reordered)
+    return schedule.lowering, *choices
 
 
 def _stepped(

@@ -126,7 +126,7 @@ class Adjoint:
                 return Edge(a), Edge(b, lambda g: tiles("sub", 0.0, g))
             case "mul", [a, b]:
                 return Edge(a, lambda g: tiles("mul", g, b)), Edge(b, lambda g: tiles("mul", g, a))
-            case "div" | "fast_dividef", [a, b]:
+            case "div" | "div_rn" | "fast_dividef", [a, b]:
                 quotient = Edge(a, lambda g: tiles(value.op, g, b))
                 return quotient, Edge(b, lambda g: tiles("sub", 0.0, tiles("mul", quotient.pull(g), value)))
             case "exp2", [x]:

@@ -12,6 +12,7 @@ Combine = Callable[["Builder", Sequence[Value], Sequence[Value]], Sequence[Value
 
 _COMPARISONS = frozenset({"lt", "le", "ge", "eq"})
 _BY_WIDTH = ["int1", "int32", "int64", "bfloat16", "float16", "float32", "float64", "pointer"]
+_EXACT_IN_ANY_FLOAT = ("int8", "float8_e4m3fn", "float8_e5m2")
 _FOLDS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1}
 
@@ -77,6 +78,9 @@ class Builder:
             return value.args[0]
         if value.dtype == dtype:
             return value
+        is_widened = value.op == "cast" and value.dtype in ("int32", "float32")
+        if is_widened and value.args[0].dtype in _EXACT_IN_ANY_FLOAT and "float" in dtype:
+            return self.cast(value.args[0], dtype)
         result = self.make("cast", (value,), value.axes, dtype)
         result.label = value.hint and f"{value.hint}_{dtype}"
         return result
@@ -99,6 +103,18 @@ class Builder:
     def store(self, pointer: Value, value: Value, mask: Value | None) -> None:
         args = (pointer, value, mask) if mask else (pointer, value)
         self._open.statements.append(Store(tuple(self._lined_up(arg, pointer.axes) for arg in args)))
+
+    def descriptor(self, pointer: Value, shape: Sequence[int], strides: Sequence[int], block: Sequence[int]) -> Value:
+        """For the copy engine, which reads zeros past the shape and writes nothing there."""
+        return self.make("descriptor", (pointer,), (), "descriptor", (list(shape), list(strides), list(block)))
+
+    def load_block(self, descriptor: Value, start: Sequence[Value], axes: tuple[Axis, Axis], dtype: str) -> Value:
+        """The axes come in the order of the descriptor's dimensions."""
+        return self._turned(self.make("load_block", (descriptor, *start), axes, dtype), (min(axes), max(axes)))
+
+    def store_block(self, descriptor: Value, start: Sequence[Value], axes: tuple[Axis, Axis], value: Value) -> None:
+        matrix = self._turned(self.broadcast(value, (min(axes), max(axes))), axes)
+        self._open.statements.append(Store((descriptor, matrix, *start)))
 
     def barrier(self) -> None:
         """Orders a program's stores and loads. Only a load whose address varies with a loop stays on its side."""
@@ -156,12 +172,27 @@ class Builder:
 
         return self.make("reshape", (joined(values),), (*values[0].axes, axis), values[0].dtype)
 
+    def interleaved(self, values: Sequence[Value], axis: Axis) -> Value:
+        """Matrices that take turns along their last axis, which becomes this longer one."""
+        both = self.stacked(values, Axis(axis.rank + 1, "turn", len(values)))
+        return self.make("reshape", (both,), (both.axes[0], axis), both.dtype)
+
+    def halves(self, matrix: Value, half: Axis) -> list[Value]:
+        """The first and the second half of its columns."""
+        rows, which = matrix.axes[0], Axis(half.rank + 1, "half", 2)
+        parts = self.make("reshape", (matrix,), (rows, which, half), matrix.dtype)
+        parts = self.make("permute", (parts,), (rows, half, which), matrix.dtype, (0, 2, 1))
+        return [self.entry(parts, {which: number}) for number in range(2)]
+
+    def largest_or_nan(self, value: Value, axis: Axis) -> Value:
+        """Triton's own maximum drops a NaN."""
+        combiner = _combiner("larger", "Keeps a NaN.", lambda tiles, a, b: [tiles("maximum_or_nan", *a, *b)], [value])
+        kept = tuple(other for other in value.axes if other != axis)
+        return self.make("reduce_by", (value,), kept, value.dtype, (combiner, value.axes.index(axis)))
+
     def scan_by(self, name: str, comment: str, combine: Combine, values: Sequence[Value], axis: Axis) -> list[Value]:
         """The running `combine(earlier, later)` along the axis. Equal names must stand for equal functions."""
-        inner, sides = Builder(), ("earlier", "later")
-        earlier, later = ([inner.parameter(f"{side}{n}", x.dtype) for n, x in enumerate(values)] for side in sides)
-        results = tuple(combine(inner, earlier, later))
-        combiner = Combiner(Function(name, comment, (*earlier, *later), inner.root), results)
+        combiner = _combiner(name, comment, combine, values)
         axes = tuple(sorted({axis, *(other for value in values for other in value.axes)}))
         args = tuple(self.broadcast(value, axes) for value in values)
         running = self.make("associative_scan", args, axes, args[0].dtype, (combiner, axes.index(axis)))
@@ -176,7 +207,9 @@ class Builder:
         return self.make("dot", (*args, self.broadcast(onto, axes)) if onto else args, axes, "float32", precision)
 
     def _turned(self, matrix: Value, axes: tuple[Axis, Axis]) -> Value:
-        return matrix if matrix.axes == axes else self.make("transpose", (matrix,), axes, matrix.dtype)
+        if matrix.axes == axes:
+            return matrix
+        return matrix.args[0] if matrix.op == "transpose" else self.make("transpose", (matrix,), axes, matrix.dtype)
 
     def loop(
         self,
@@ -187,6 +220,7 @@ class Builder:
         trips: float,
         prefetch: bool = False,
         stages: int = 3,
+        flatten: bool = False,
     ) -> dict[Key, Value]:
         """The state after `state = body(counter, state)` for each counter in `range(*span)`.
 
@@ -205,8 +239,15 @@ class Builder:
         carries = [
             Carry(x, current[key], self.broadcast(following[key], x.axes), final[key]) for key, x in state.items()
         ]
-        outer.statements.append(Loop(counter, start, stop, span[2], inner, carries, trips, prefetch, stages))
+        outer.statements.append(Loop(counter, start, stop, span[2], inner, carries, trips, prefetch, stages, flatten))
         return final
+
+
+def _combiner(name: str, comment: str, combine: Combine, values: Sequence[Value]) -> Combiner:
+    inner, sides = Builder(), ("earlier", "later")
+    earlier, later = ([inner.parameter(f"{side}{n}", x.dtype) for n, x in enumerate(values)] for side in sides)
+    results = tuple(combine(inner, earlier, later))
+    return Combiner(Function(name, comment, (*earlier, *later), inner.root), results)
 
 
 def _halvings(axis: Axis, count: int) -> tuple[Axis, ...]:

@@ -55,10 +55,10 @@ class Cost:
             if isinstance(statement, Loop):
                 self.count(statement.body, times * statement.trips)
             elif isinstance(statement, Store):
-                self.moved_bytes += times * statement.args[0].elements * _width(statement.args[1])
+                self.moved_bytes += times * max(x.elements for x in statement.args[:2]) * _width(statement.args[1])
             elif isinstance(statement, Exit):
                 return  # what follows is for rare inputs
-            elif statement.op == "load":
+            elif statement.op in ("load", "load_block"):
                 self.moved_bytes += times * statement.elements * _width(statement)
             elif statement.op == "dot":
                 self.product_flops += times * 2 * statement.elements * statement.args[0].axes[1].size

@@ -7,7 +7,18 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import chain, count
 
-from torch_kband.tile.program import Block, Combiner, Exit, Function, Loop, Statement, Store, Value, statements
+from torch_kband.tile.program import (
+    AT_RUN_TIME,
+    Block,
+    Combiner,
+    Exit,
+    Function,
+    Loop,
+    Statement,
+    Store,
+    Value,
+    statements,
+)
 
 _LONGEST_INLINED = 60
 _ATOM = 9
@@ -20,13 +31,14 @@ _INFIX |= {"mul": ("*", 7), "div": ("/", 7), "floordiv": ("//", 7), "mod": ("%",
 _IN_LIBDEVICE = {"tanh", "log1p", "expm1", "pow", "atan", "sinh", "cosh", "rint", "trunc", "sin", "cos"}
 _IN_LIBDEVICE |= {"fast_dividef", "fast_log2f"}
 _ALWAYS_INLINED = {"constant", "parameter", "expand", "transpose", "relabel", "stop", "part"}
+_COMBINING = ("associative_scan", "reduce_by")
 _RESERVED = {"tl", "triton", "libdevice", "range", "float", *keyword.kwlist}
 
 
 def triton_source(functions: Sequence[Function], alike: bool = False) -> str:
     """With `alike`, programs that differ only in their numbers give texts that differ only in those."""
     values = (x for function in functions for x in statements(function.body) if isinstance(x, Value))
-    combiners: dict[str, Combiner] = {repr(x.detail[0]): x.detail[0] for x in values if x.op == "associative_scan"}
+    combiners: dict[str, Combiner] = {repr(x.detail[0]): x.detail[0] for x in values if x.op in _COMBINING}
     bodies = [_Printer(combiner.function, alike, combiner.results).source() for combiner in combiners.values()]
     bodies += [_Printer(function, alike).source() for function in functions]
     imports = "import triton\nimport triton.language as tl"
@@ -65,7 +77,8 @@ class _Printer:
     def source(self) -> str:
         function = self.function
         pointers = [value.detail for value in function.parameters if value.dtype == "pointer"]
-        sizes = [f"{value.detail}: tl.constexpr" for value in function.parameters if value.dtype != "pointer"]
+        numbers = (value for value in function.parameters if value.dtype != "pointer")
+        sizes = [value.detail + ": tl.constexpr" * (value.label != AT_RUN_TIME) for value in numbers]
         rows = [pointers, *(sizes[start : start + 3] for start in range(0, len(sizes), 3))]
         if self.results:
             rows = [[value.detail for value in function.parameters]]
@@ -82,6 +95,10 @@ class _Printer:
         for statement in block.statements:
             if isinstance(statement, Loop):
                 self._loop(statement, taken, indent)
+            elif isinstance(statement, Store) and statement.args[0].op == "descriptor":
+                descriptor, value, *start = map(self._text, statement.args)
+                value = f"tl.reshape({value}, {statement.args[0].detail[2]})" if len(start) > 2 else value
+                self.lines.append(f"{indent}{descriptor}.store([{', '.join(start)}], {value})")
             elif isinstance(statement, Store):
                 pointer, value, *mask = map(self._text, statement.args)
                 self.lines.append(f"{indent}tl.store({pointer}, {value}{''.join(f', mask={m}' for m in mask)})")
@@ -131,7 +148,8 @@ class _Printer:
             self.spelling[carry.final] = self.spelling[carry.current]
         inner = set(taken)
         limits = ", ".join(span)
-        steps = f"tl.range({limits}, num_stages={loop.stages})" if loop.prefetch else f"range({limits})"
+        options = f", num_stages={loop.stages}" * loop.prefetch + ", flatten=True" * loop.flatten
+        steps = f"tl.range({limits}{options})" if options else f"range({limits})"
         self.lines.append(f"{indent}for {self._name(loop.counter, inner)} in {steps}:")
         changed = [carry for carry in loop.carries if carry.following is not carry.current]
         for carry in changed if len(changed) > 1 else ():
@@ -188,6 +206,15 @@ class _Printer:
                 return f"tl.cast({args[0]}, tl.{value.dtype})"
             case "load", _ if len(args) > 1:
                 return f"tl.load({args[0]}, mask={args[1]}, other={'0.0' if 'float' in value.dtype else 0})"
+            case "descriptor", (sizes, strides, block):
+                return f"tl.make_tensor_descriptor({args[0]}, {sizes}, {strides}, {block})"
+            case "load_block", _:
+                block = f"{args[0]}.load([{', '.join(args[1:])}])"
+                return f"tl.reshape({block}, {shape})" if len(args) > 3 else block
+            case "reduce_by", (combiner, dim):
+                return f"tl.reduce({args[0]}, {dim}, {combiner.function.name})"
+            case "bitcast", _:
+                return f"{self._text(value.args[0], _ATOM)}.to(tl.{value.dtype}, bitcast=True)"
             case "gather", dim:
                 return f"tl.gather({args[0]}, {args[1]}, {dim})"
             case "permute", order:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
+AT_RUN_TIME = "at run time"  # the label of a size that differs between launches of one binary
+
 
 @dataclass(frozen=True, order=True)
 class Axis:
@@ -39,7 +41,7 @@ class Value:
 
 @dataclass(eq=False)
 class Store:
-    args: tuple[Value, ...]  # pointer, value and perhaps a mask
+    args: tuple[Value, ...]  # pointer, value and perhaps a mask; or descriptor, value and the block's coordinates
 
 
 @dataclass(eq=False)
@@ -66,6 +68,7 @@ class Loop:
     trips: float  # an estimate, for the roofline
     prefetch: bool = False  # pipeline loads even though no product reads them
     stages: int = 3  # of that pipeline
+    flatten: bool = False  # one pipeline runs through it and the loop inside it
 
     @property
     def args(self) -> tuple[Value, ...]:
@@ -79,7 +82,7 @@ Statement = Value | Store | Exit | Loop
 class Function:
     name: str
     comment: str
-    parameters: tuple[Value, ...]  # pointers, then sizes, which are constants when Triton compiles
+    parameters: tuple[Value, ...]  # pointers, then sizes, which are constants when Triton compiles, unless AT_RUN_TIME
     body: Block
 
 

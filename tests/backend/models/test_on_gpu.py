@@ -6,6 +6,7 @@ import torch
 from benchmarks.real_models import ATTENTION, NAMES, token_ids
 from tests.backend.models.comparing import assert_close, assert_mixers_replaced, assert_same_training
 from tests.backend.models.zoo import WITH_ATTENTION, prepared
+from torch_kband.backend import pipeline
 
 pytestmark = pytest.mark.gpu
 DEVICE, LENGTH = "cuda", 70
@@ -18,7 +19,8 @@ def padded_batch():
 
 
 @pytest.fixture(autouse=True)
-def _float32_convolutions(monkeypatch):
+def _small_and_in_float32(monkeypatch):
+    monkeypatch.setattr(pipeline, "MIN_ELEMENTS", 0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 

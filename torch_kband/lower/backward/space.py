@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from torch_kband.formula.errors import Unsupported
-from torch_kband.formula.nodes import Tensor
 from torch_kband.formula.recurrence import Recurrence
 from torch_kband.lift.faithful import faithful
 from torch_kband.lift.lifter import lift
@@ -15,7 +14,7 @@ from torch_kband.lower.backward.matrix.lowering import MatrixBackward
 from torch_kband.lower.backward.steps.scanned import ScannedBackward
 from torch_kband.lower.backward.steps.stepped import SteppedBackward
 from torch_kband.lower.backward.streamed.lowering import StreamedBackward
-from torch_kband.lower.backward.wiring import Wiring
+from torch_kband.lower.backward.wiring import Wiring, wiring_of
 from torch_kband.lower.lowerings import Lowering, LoweringSpace
 from torch_kband.lower.pairwise import Pairwise, recognise
 from torch_kband.lower.precision import Arithmetic
@@ -53,10 +52,3 @@ def derive_backward(region: Region, gradient: Gradient) -> LoweringSpace:
         if not has_running(forward):
             raise
     return of_recurrence(lift_running(forward))
-
-
-def wiring_of(gradient: Gradient) -> Wiring:
-    region, given = gradient.region, enumerate(gradient.given, len(gradient.forward.inputs))
-    cotangents = {f"out{output}": Tensor(f"in{number}", region.inputs[number]) for number, output in given}
-    wanted = enumerate(zip(gradient.wanted, region.output_specs))
-    return Wiring(cotangents, {f"in{source}": Tensor(f"out{number}", spec) for number, (source, spec) in wanted})

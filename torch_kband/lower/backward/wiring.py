@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch_kband.formula.nodes import Load, Tensor
+from torch_kband.region.graph import Gradient
 
 
 @dataclass(frozen=True)
@@ -17,3 +18,10 @@ class Wiring:
         """Of the element that a forward formula stores."""
         tensor = self.cotangents.get(target.tensor.name)
         return Load(tensor, target.indices, tensor.spec.dtype) if tensor else None
+
+
+def wiring_of(gradient: Gradient) -> Wiring:
+    region, given = gradient.region, enumerate(gradient.given, len(gradient.forward.inputs))
+    cotangents = {f"out{output}": Tensor(f"in{number}", region.inputs[number]) for number, output in given}
+    wanted = enumerate(zip(gradient.wanted, region.output_specs))
+    return Wiring(cotangents, {f"in{source}": Tensor(f"out{number}", spec) for number, (source, spec) in wanted})

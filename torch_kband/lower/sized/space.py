@@ -8,7 +8,7 @@ from typing import Any
 
 from torch_kband.formula.errors import Unsupported
 from torch_kband.kernel.plan import Kernel
-from torch_kband.lower.derive import derive
+from torch_kband.lower.derive import derive_mixer
 from torch_kband.lower.schedule import RegionSpace, Schedule, Work
 from torch_kband.lower.sized.fitting import Fitter
 from torch_kband.lower.sized.layouts import FamilyLayouts
@@ -49,7 +49,7 @@ class SizedSpace:
             try:
                 if (region := self.family.at(sizes)) is None:
                     raise Unsupported(f"it is not the same function at the sizes {sizes}")
-                self._spaces[sizes] = derive(region)
+                self._spaces[sizes] = derive_mixer(region)
             except Unsupported as refusal:
                 self._spaces[sizes] = refusal
         if isinstance(space := self._spaces[sizes], Unsupported):

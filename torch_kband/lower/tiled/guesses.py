@@ -1,0 +1,113 @@
+"""First guesses for a tiled kernel, and the choices that a search has."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch_kband.lower.card import Card
+from torch_kband.lower.schedule import Schedule
+from torch_kband.lower.tiled.shapes import FULL_ROWS
+
+SHORT = 256  # terms, up to which a block of rows stays on chip while the columns pass it
+
+_PLAIN = Schedule("tiled", rows=128, columns=128, warps=4, splits=8, hoist=True)
+_WIDE = replace(_PLAIN, columns=256, warps=8)
+_NARROW = Schedule("tiled", rows=64, columns=64, terms=128, stages=5)
+_SMALLEST_CARD = 99 << 10  # shared memory, for when no card is known
+
+
+@dataclass(frozen=True)
+class Traits:
+    """Of a formula's costliest product."""
+
+    rows: int
+    columns: int
+    terms: int
+    itemsize: int  # of an operand on its way into the tensor cores
+    is_reduced: bool
+    has_eight_bit_floats: bool
+    can_be_reordered: bool
+
+    @property
+    def is_narrow(self) -> bool:
+        """One operand is so small that reading the other takes all the time."""
+        return min(self.rows, self.columns) <= FULL_ROWS
+
+
+def starts(traits: Traits, card: Card | None) -> list[Schedule]:
+    found = [_fitting(start, traits, card) for start in _shapes(traits, card)]
+    if traits.has_eight_bit_floats and card and card.has_fp8:
+        found = [*_eight_bit_shapes(card), *found[:2]]
+    if traits.can_be_reordered:
+        found = [*(replace(start, reordered=True) for start in found), *found[:2]]
+    return list(dict.fromkeys(found))
+
+
+def _shapes(traits: Traits, card: Card | None) -> Iterator[Schedule]:
+    blocks = bool(card and card.has_descriptors)
+    if traits.is_reduced and traits.terms <= SHORT:
+        for rows, columns, warps in ((128, 128, 4), (128, 64, 4), (64, 128, 4), (128, 128, 8), (256, 64, 8)):
+            for span in (4096 // columns, 2048 // columns):
+                shape = replace(_PLAIN, rows=rows, columns=columns, warps=warps, span=span)
+                yield replace(shape, terms=SHORT, descriptors=blocks)
+    elif traits.is_narrow:
+        for rows, terms, splits in ((64, 128, 1), (64, 256, 1), (32, 256, 1), (32, 128, 1), (64, 128, 2), (64, 128, 4)):
+            yield replace(_NARROW, rows=rows, terms=terms, splits=splits, warps=min(rows // 16, 4))
+        yield from [replace(_NARROW, descriptors=True, stages=8)] if blocks else []
+    else:
+        if card and blocks:
+            lasting = replace(_WIDE, descriptors=True, programs=card.multiprocessors)
+            yield replace(lasting, flatten=True, halves=True, stages=4)
+            yield replace(lasting, flatten=True)
+            yield replace(lasting, halves=True, stages=4)
+            yield lasting
+            yield replace(_PLAIN, descriptors=True, programs=2 * card.multiprocessors, halves=True)
+        yield from (_PLAIN, _WIDE, replace(_PLAIN, rows=64, stages=4))
+
+
+def _eight_bit_shapes(card: Card) -> Iterator[Schedule]:
+    """Small tiles, so that one program's scaling overlaps another's products."""
+    shape = replace(_PLAIN, rows=64, terms=128, fp8_dots=True, descriptors=card.has_descriptors)
+    yield replace(shape, programs=3 * card.multiprocessors, halves=True, stages=2, max_registers=168)
+    yield replace(shape, programs=3 * card.multiprocessors, halves=True, max_registers=168)
+    yield replace(shape, programs=2 * card.multiprocessors, stages=4)
+    yield shape
+    yield replace(shape, rows=128, warps=8, programs=card.multiprocessors, stages=4)
+
+
+def _fitting(start: Schedule, traits: Traits, card: Card | None) -> Schedule:
+    """With fewer terms a step and fewer stages, until its operands are likely to fit in shared memory."""
+    limit = card.shared_bytes if card else _SMALLEST_CARD
+
+    def needs(shape: Schedule) -> int:
+        sides = shape.rows + min(shape.columns, traits.rows, traits.columns)
+        return shape.stages * sides * min(shape.terms, traits.terms) * traits.itemsize
+
+    while needs(start) > limit and (start.stages > 2 or start.terms > 16):
+        is_deep = start.stages > 3 or start.terms == 16 or (traits.terms <= start.terms and start.stages > 2)
+        start = replace(start, stages=start.stages - 1) if is_deep else replace(start, terms=start.terms // 2)
+    return start
+
+
+def choices(traits: Traits, card: Card | None) -> Mapping[str, tuple[Any, ...]]:
+    sizes, either = (16, 32, 64, 128, 256), (False, True)
+    found: dict[str, tuple[Any, ...]] = {
+        **dict.fromkeys(("rows", "columns", "terms"), sizes),
+        **dict.fromkeys(("hoist", "transposed", "halves", "flatten"), either),
+        "warps": (1, 2, 4, 8, 16),
+        "stages": (2, 3, 4, 5, 6, 8),
+        "splits": (1, 2, 4, 8, 16),
+        "group": (1, 4, 8, 16, 32),
+        "max_registers": (None, 168, 128),
+    }
+    if card:
+        found["programs"] = (0, *(n * card.multiprocessors for n in range(1, 5)))
+    optional = {
+        "span": traits.is_reduced,
+        "descriptors": card and card.has_descriptors,
+        "fp8_dots": traits.has_eight_bit_floats and card and card.has_fp8,
+        "reordered": traits.can_be_reordered,
+        "exact_dots": traits.itemsize > 4,
+    }
+    spans = tuple(2**power for power in range(8))
+    return found | {name: spans if name == "span" else either for name, applies in optional.items() if applies}
