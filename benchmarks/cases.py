@@ -20,7 +20,10 @@ GROUPS = {
 GROUP_OF = {name: group for group, names in GROUPS.items() for name in names}
 VECTOR_STATE = ["selective_scan", "gated_unit", "stabilized_average", "independent_rnn"]
 MATRIX_STATE = [name for name in GROUPS["recurrence"] if name not in VECTOR_STATE]
-SELECTIONS = GROUPS | {"matrix_state": MATRIX_STATE, "vector_state": VECTOR_STATE}
+LARGE_PRODUCTS = ["swiglu", "norm_linear_gelu", "low_rank_adapter", "linear_cross_entropy"]
+SELECTIONS = GROUPS | {"matrix_state": MATRIX_STATE, "vector_state": VECTOR_STATE, "large_products": LARGE_PRODUCTS}
+# As torch.compile gets them. The timing captures a CUDA graph of its own, which cannot hold Inductor's.
+MODES = {"default": None, "max-autotune": "max-autotune-no-cudagraphs"}
 
 
 @dataclass(frozen=True)
@@ -32,11 +35,11 @@ class Size:
     dtype: str = "bfloat16"
     device: str = "cuda"
     backward: bool = False  # a call is the forward pass and then the backward pass
+    mode: str = "default"  # of kband and Inductor
 
     def __str__(self) -> str:
-        return (
-            f"{self.batch}x{self.heads}x{self.time}x{self.dim}-{self.dtype}-{self.device}{'-backward' * self.backward}"
-        )
+        parts = [f"{self.batch}x{self.heads}x{self.time}x{self.dim}", self.dtype, self.device]
+        return "-".join(parts + ["backward"] * self.backward + [self.mode] * (self.mode != "default"))
 
 
 @dataclass(frozen=True)

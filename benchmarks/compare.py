@@ -40,10 +40,10 @@ def compare(
         if "failure" not in cell:
             cell.update(shared)
     torch.compiler.reset()
-    _release_memory()
+    release_memory()
 
 
-def _release_memory() -> None:
+def release_memory() -> None:
     gc.collect()
     # After a fault on the device even this raises, and the cells have said so already.
     with recording_failure({}):
@@ -78,7 +78,7 @@ def _measure(case: Case, cells: Mapping[str, Cell], judge: Callable[[Case], Erro
     elif outputs:
         _record_errors(case, outputs, cells, judge)
     outputs.clear()
-    _release_memory()
+    release_memory()
     timing.take_turns({name: timing.whole_call_sampler(call, device) for name, call in calls.items()}, cells, "call_ms")
     if device == "cuda":
         timing.take_turns({name: timing.host_sampler(call) for name, call in calls.items()}, cells, "host_us")

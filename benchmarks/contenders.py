@@ -1,15 +1,15 @@
 """Who runs a workload: eager, Inductor, kband, and each expert kernel that computes the same function."""
 
 import importlib.util
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
-from benchmarks import fla_operators, flex
-from benchmarks.cases import GROUP_OF, Case
+from benchmarks import fla_operators, flex, liger
+from benchmarks.cases import GROUP_OF, MODES, Case
 from benchmarks.gradients import Step, as_leaves, through
 
 KINDS = ("eager", "inductor", "expert", "kband")
@@ -29,6 +29,7 @@ def contenders_of(workload: str, kinds: Collection[str]) -> list[str]:
     """kband comes first, so that any search ends before the others take memory."""
     family = fla_operators.FAMILIES.get(workload)
     experts = [*(family.operators if family else ()), *(["flex_attention"] if workload in flex.BUILDERS else [])]
+    experts += [liger.NAME] if workload == liger.WORKLOAD else []
     return [name for name in ("kband", "eager", "inductor", *experts) if kind_of(name) in kinds]
 
 
@@ -39,9 +40,10 @@ def reason_to_skip(workload: str, contender: str, device: str, compile_loops: bo
         return None
     if device != "cuda":
         return "needs a GPU"
-    if contender != "flex_attention" and importlib.util.find_spec("fla") is None:
-        return "fla-core is not installed"
-    return None
+    if contender == "flex_attention":
+        return None
+    module, package = ("liger_kernel", "liger-kernel") if contender == liger.NAME else ("fla", "fla-core")
+    return None if importlib.util.find_spec(module) else f"{package} is not installed"
 
 
 def _for_kband(case: Case) -> Callable[..., Any]:
@@ -57,9 +59,11 @@ def enter(case: Case, contender: str) -> Entrant:
         call = partial(case.fn, *inputs)
     elif contender in ("inductor", "kband"):
         fn = _for_kband(case) if contender == "kband" else case.fn
-        call = partial(torch.compile(fn, backend=contender, dynamic=False), *inputs)
+        call = partial(torch.compile(fn, backend=contender, dynamic=False, mode=MODES[case.size.mode]), *inputs)
     elif contender == "flex_attention":
         call = flex.BUILDERS[case.name](partial(torch.compile, dynamic=False, fullgraph=True), *inputs)
+    elif contender == liger.NAME:
+        call = liger.bind(*inputs)
     else:
         return _enter_fla(case, contender)
     return Entrant(Step(call, inputs) if case.size.backward else call)
@@ -80,10 +84,17 @@ def _enter_fla(case: Case, operator: str) -> Entrant:
 
 
 def explain_regions(case: Case) -> list[dict[str, Any]]:
+    with torch.set_grad_enabled(case.size.backward):
+        return regions_of(_for_kband(case), _with_gradients(case, case.inputs), {}, MODES[case.size.mode])
+
+
+def regions_of(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], mode: str | None = None
+) -> list[dict[str, Any]]:
     """Compiles with kband and calls once."""
-    import torch_kband
+    from torch_kband.backend.entry import explain_call  # `explain` takes no mode
 
     fields = ("status", "lowering", "schedule", "reason", "line", "error", "cached", "trials", "seconds")
-    with torch.set_grad_enabled(case.size.backward):
-        report = torch_kband.explain(_for_kband(case), *_with_gradients(case, case.inputs))
-    return [{name: region.get(name) for name in (*fields, "backward")} for region in report.to_dict()["regions"]]
+    fields += ("milliseconds", "baseline_milliseconds", "backward")
+    report = explain_call(fn, args, kwargs, mode)
+    return [{name: region.get(name) for name in fields} for region in report.to_dict()["regions"]]

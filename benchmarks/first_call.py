@@ -14,6 +14,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from benchmarks.cases import Size, build_case
 from benchmarks.contenders import enter, explain_regions
 from benchmarks.options import compile_caches
@@ -100,9 +102,24 @@ def watching_for_worker() -> Cell:
     return cell
 
 
+def _tune_in_turns() -> None:
+    """Inductor would otherwise choose its products' kernels by times taken beside the other warm-up processes."""
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    lock, benchmark = FileLock(f"{os.environ['TORCHINDUCTOR_CACHE_DIR']}.lock"), benchmarker.benchmark_gpu
+
+    def in_turn(*args: Any, **kwargs: Any) -> Any:
+        with lock:
+            return benchmark(*args, **kwargs)
+
+    benchmarker.benchmark_gpu = in_turn
+
+
 def _measure(workload: str, size: dict[str, Any], contender: str, explain: bool) -> Cell:
     case = build_case(workload, Size(**size))
     cell = watching_for_worker()
+    if contender == "inductor" and case.size.mode != "default":
+        _tune_in_turns()
     if explain:
         cell["regions"], cell["seconds"] = timed(lambda: explain_regions(case))
     elif contender in ("inductor", "kband"):

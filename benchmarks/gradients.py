@@ -9,7 +9,8 @@ from torch.utils._pytree import tree_leaves
 
 
 def as_leaves(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [x.detach().requires_grad_(x.is_floating_point()) for x in tensors]
+    """Quantized values get no gradient, whether they are integers or 8-bit floats."""
+    return [x.detach().requires_grad_(x.is_floating_point() and x.itemsize > 1) for x in tensors]
 
 
 def cotangent_for(output: Tensor, number: int) -> Tensor:

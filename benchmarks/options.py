@@ -32,6 +32,7 @@ def make_parser(command: str, description: str | None, output: str | None) -> ar
     parser.add_argument("--device", choices=("cuda", "cpu"), default=device, help="of the inputs")
     parser.add_argument("--backward", action="store_true", help="add the gradients of all inputs to each call")
     parser.add_argument("--cache-dir", type=Path, default=BUILD / "cache", help="holds every compile cache")
+    parser.set_defaults(mode=Size.mode)  # for the commands that have no such option
     if output:
         parser.add_argument("--output", type=Path, default=BUILD / output, help="the JSON file to write")
     return parser

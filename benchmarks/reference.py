@@ -65,7 +65,7 @@ def float64_result(case: Case) -> Any:
 
 
 def _float64_step(case: Case, fn: Callable[..., Any]) -> tuple[Tensor, ...]:
-    leaves = as_leaves([x.double() if x.is_floating_point() else x for x in case.inputs])
+    leaves = [x.detach().double().requires_grad_() if x.requires_grad else x for x in as_leaves(case.inputs)]
     if GROUP_OF[case.name] != "attention":
         with _UnboundSteps() if case.is_loop else nullcontext():
             return Step(lambda: in_float64(fn, leaves), leaves)()

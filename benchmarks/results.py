@@ -11,11 +11,9 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-
-from benchmarks.cases import Size
 
 # What was measured for one contender on one workload, or under "failure" why nothing more was.
 Cell = dict[str, Any]
@@ -55,13 +53,20 @@ def write_json(path: Path, content: Any) -> None:
     draft.replace(path)
 
 
+class Conditions(Protocol):
+    """A dataclass, such as a `Size`, whose text goes into the heading."""
+
+    @property
+    def device(self) -> str: ...
+
+
 class ResultFile:
     """Rewritten whenever a result arrives, so that a run that is cut short leaves what it had."""
 
-    def __init__(self, path: Path, size: Size) -> None:
+    def __init__(self, path: Path, size: Conditions) -> None:
         self.path = path
         card = torch.cuda.get_device_name() if size.device == "cuda" else "CPU"
-        versions = {name: _version(name) for name in ("torch", "triton", "fla-core", "torch-kband")}
+        versions = {name: _version(name) for name in ("torch", "triton", "fla-core", "liger-kernel", "torch-kband")}
         self.heading = f"{card}, {size}, " + ", ".join(
             f"{name} {number}" for name, number in versions.items() if number
         )

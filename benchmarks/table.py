@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from statistics import geometric_mean
 from typing import Any
 
-from benchmarks.cases import GROUP_OF
+from benchmarks.cases import GROUPS, LARGE_PRODUCTS
 from benchmarks.contenders import KINDS, kind_of
 from benchmarks.results import Cell, aligned, median, ratio
 
@@ -18,6 +18,7 @@ STANDINGS = {
     "over_eager": "x eager call",
     "over_inductor": "x inductor",
     "over_expert": "x expert",
+    "times_inductor_memory": "x inductor MiB",
     "times_expert_memory": "x expert MiB",
     "floor_ms": "floor",
     "times_floor": "x floor",
@@ -51,6 +52,7 @@ def standings(cells: Cells, device: str) -> dict[str, Any]:
         "over_eager": ratio(*(median(cells.get(name, {}), "call_ms") for name in ("eager", "kband"))),
         "over_inductor": ratio(inductor, kband),
         "over_expert": ratio(fastest, kband),
+        "times_inductor_memory": ratio(*(cells.get(name, {}).get("peak_mib") for name in ("kband", "inductor"))),
         "times_expert_memory": ratio(*(cells.get(name or "", {}).get("peak_mib") for name in ("kband", expert))),
         "floor_ms": floor,
         "times_floor": ratio(kband, floor),
@@ -60,8 +62,8 @@ def standings(cells: Cells, device: str) -> dict[str, Any]:
 def geometric_means(results: Mapping[str, Cells], device: str) -> dict[str, dict[str, Any]]:
     """For each group and peer: the mean, the lowest ratio, and how many of the group's rows have a ratio."""
     means: dict[str, dict[str, Any]] = {}
-    for group in dict.fromkeys(GROUP_OF[name] for name in results):
-        rows = {name: standings(cells, device) for name, cells in results.items() if GROUP_OF[name] == group}
+    for group, names in (GROUPS | {"large_products": LARGE_PRODUCTS}).items():
+        rows = {name: standings(cells, device) for name, cells in results.items() if name in names}
         for key, left_out in (("over_inductor", ()), ("over_expert", UNEQUAL_EXPERTS)):
             if ratios := [row[key] for name, row in rows.items() if row[key] and name not in left_out]:
                 summary = {"mean": geometric_mean(ratios), "lowest": min(ratios), "count": len(ratios), "of": len(rows)}

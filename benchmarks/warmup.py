@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.cases import GROUPS, Size
+from benchmarks.cases import GROUPS, MODES, Size
 from benchmarks.contenders import KINDS, contenders_of, reason_to_skip
 from benchmarks.first_call import TIMED_OUT, FirstCall
 from benchmarks.options import AXES, make_parser, parse, positive
@@ -30,6 +30,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--contenders", type=_kinds, default=",".join(KINDS), metavar="A,B", help="who runs, separated by commas"
     )
+    parser.add_argument("--mode", choices=MODES, default=Size.mode, help="of kband and Inductor alike")
     parser.add_argument("--compile-loops", action="store_true", help="also give token loops to Inductor")
     parser.add_argument("--jobs", type=positive, default=os.cpu_count() or 1, help="processes in the warm-up")
     parser.add_argument("--warmup-seconds", type=positive, default=600, help="limit for the whole warm-up")
@@ -87,6 +88,8 @@ def warm_up(options: argparse.Namespace, sizes: Sequence[Size]) -> None:
     """Runs the first calls that have no record yet. One that is cut short resumes from the caches next time."""
     waiting, running = _jobs_to_do(options, sizes), {}
     deadline = time.monotonic() + options.warmup_seconds
+    # To tune a product, Inductor compiles dozens of kernels.
+    threads = 1 if options.mode == "default" else max(1, (os.cpu_count() or 1) // MOST_INDUCTOR_PROCESSES)
 
     def record(job: Job, cell: Cell) -> None:
         write_json(_record_path(options, job), cell | {"caches": "warm-up"})
@@ -96,7 +99,7 @@ def warm_up(options: argparse.Namespace, sizes: Sequence[Size]) -> None:
         while (waiting or running) and time.monotonic() < deadline:
             while job := _next_job(waiting, list(running), options.jobs):
                 waiting.remove(job)
-                running[job] = processes.enter_context(FirstCall(TORCHINDUCTOR_COMPILE_THREADS="1"))
+                running[job] = processes.enter_context(FirstCall(TORCHINDUCTOR_COMPILE_THREADS=str(threads)))
                 running[job].start(job.workload, job.size, job.contender)
             for job in [job for job, process in running.items() if process.finished()]:
                 record(job, running.pop(job).result(0))

@@ -13,6 +13,7 @@ from benchmarks import decode, scaling, startup, warmup, workloads
 from benchmarks.cases import Size, expand_names
 from benchmarks.first_call import TIMED_OUT, FirstCall
 from benchmarks.timing import copy_bandwidth
+from torch_kband.backend import entry
 
 
 @pytest.fixture
@@ -92,6 +93,33 @@ def test_a_decoding_step_runs_on_both_backends(run, monkeypatch):
     row = run(decode, "gated_unit")["workloads"]["gated_unit"]
     assert [cell["error"] < 1e-5 for cell in row["contenders"].values()] == [True, True]
     assert row["over_inductor"]["call_ms"] > 0
+
+
+@pytest.mark.usefixtures("interpreted")
+def test_the_mode_reaches_both_backends_and_the_heading(run, monkeypatch, capsys):
+    compiles, searches, read = [], [], entry.read_settings
+
+    def compile_in_eager(fn, backend, mode=None, compile=torch.compile, **others):
+        compiles.extend([(backend, mode)] if isinstance(backend, str) else [])
+        return fn if isinstance(backend, str) else compile(fn, backend=backend, **others)
+
+    monkeypatch.setattr(torch, "compile", compile_in_eager)
+    monkeypatch.setattr(entry, "read_settings", lambda *given: searches.extend(given[:1]) or read())
+    monkeypatch.setattr(entry, "replace_regions", lambda job: [])
+    results = run(side_by_side, "linear_cross_entropy", "--mode=max-autotune", "--no-warmup", "--no-cold-start")
+    mode, cells = "max-autotune-no-cudagraphs", results["workloads"]["linear_cross_entropy"]["contenders"]
+    assert (compiles, searches) == ([("kband", mode), ("inductor", mode)], [mode])
+    assert "float32-cpu-max-autotune," in capsys.readouterr().out
+    assert cells["liger_fused_linear_ce"] == {"failure": "skipped: needs a GPU"}
+
+
+def test_each_mode_has_a_warm_up_of_its_own(tmp_path, monkeypatch):
+    process = mock.Mock(**{"result.return_value": {"seconds": 1.0}})
+    monkeypatch.setattr(warmup, "FirstCall", lambda **environment: nullcontext(process))
+    with mock.patch.dict(os.environ):
+        for mode in ("default", "max-autotune", "max-autotune"):
+            warmup.main(["swiglu", "--device=cpu", f"--cache-dir={tmp_path}", f"--mode={mode}"])
+    assert [call.args[1].mode for call in process.start.call_args_list] == ["default", "max-autotune"]
 
 
 def test_one_warm_up_takes_several_sizes_and_remembers_each(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import decode, flex, scaling, workloads
+from benchmarks import decode, flex, liger, scaling, workloads
 from benchmarks.cases import VECTOR_STATE, Size, build_case
 from benchmarks.contenders import enter
 from benchmarks.reference import float64_result, float64_rows, relative_error
@@ -27,6 +27,21 @@ def test_the_reference_is_eager_in_float64(name):
 def test_the_reference_has_the_gradients_of_an_eager_loop(name):
     case = build_case(name, replace(TINY, time=6, backward=True))
     assert 0 < relative_error(enter(case, "eager").call(), float64_result(case)) < 1e-5
+
+
+@pytest.mark.parametrize("name", [*workloads.DENSE, *workloads.QUANTIZED])
+def test_the_reference_has_the_gradients_of_a_product_but_none_for_quantized_values(name):
+    case = build_case(name, replace(TINY, time=6, backward=True))
+    result = enter(case, "eager").call()
+    assert len(result) == 1 + sum(x.dtype == torch.float32 for x in case.inputs)
+    assert 0 < relative_error(result, float64_result(case)) < 1e-5
+
+
+@pytest.mark.gpu
+def test_liger_computes_the_workload_and_its_gradients():
+    pytest.importorskip("liger_kernel")
+    case = build_case(liger.WORKLOAD, replace(TINY, device="cuda", backward=True))
+    assert relative_error(enter(case, liger.NAME).call(), float64_result(case)) < 1e-5
 
 
 @pytest.mark.parametrize("name", sorted({*scaling.LINEAR, *scaling.LONG}))

@@ -37,6 +37,14 @@ def test_means_say_how_many_workloads_they_cover():
     assert "sigmoid, kband: out of memory" in text
 
 
+def test_the_large_products_have_a_mean_of_their_own():
+    speedups = {"swiglu": 1.0, "linear_cross_entropy": 4.0, "contrastive_loss": 16.0, "int8_weights": 3.0}
+    results = {name: {"kband": cell(1.0), "inductor": cell(x)} for name, x in speedups.items()}
+    text = table.overview(results, "cuda")
+    assert "large_products: 2x over inductor as a geometric mean of 2 of 2 workloads" in text
+    assert "dense: 4x over inductor" in text and "quantized: 3x over inductor" in text
+
+
 def test_loops_are_set_against_eager_calls_their_floor_and_equal_experts():
     kband, eager = cell(0.2) | {"call_ms": {"median": 0.25}, "floor_ms": 0.1}, {"call_ms": {"median": 500.0}}
     results = {
