@@ -2,7 +2,7 @@
 
 import typer
 
-from torch_kband.cli import cache, doctor, precompile, region, skills, techniques, trajectories
+from torch_kband.cli import bench, cache, doctor, precompile, region, skills, techniques, trajectories
 
 # Tracebacks must not show local variables, which can hold the endpoint's key.
 app = typer.Typer(
@@ -10,6 +10,7 @@ app = typer.Typer(
 )
 app.command(epilog=precompile.EXIT_CODES)(precompile.precompile)
 app.command(epilog=precompile.EXIT_CODES)(precompile.explain)
+app.command(epilog=bench.EXIT_CODES)(bench.bench)
 app.command()(doctor.doctor)
 app.add_typer(cache.app, name="cache")
 app.add_typer(region.app, name="region")

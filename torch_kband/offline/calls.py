@@ -19,7 +19,7 @@ class Call:
     is_throwaway: bool = False  # the model and its inputs were made for this call alone
 
     def report(self, mode: str | None, **options: Any) -> Report:
-        with _leaving_no_trace(self.model):
+        with leaving_no_trace(self.model):
             return explain_call(self.model, self.args, self.kwargs, mode, options, self.is_throwaway)
 
 
@@ -29,7 +29,7 @@ Calls = Callable[[Run], Report]
 
 
 @contextmanager
-def _leaving_no_trace(model: Any) -> Iterator[None]:
+def leaving_no_trace(model: Any) -> Iterator[None]:
     """A call that only serves to compile must not move running statistics or the random numbers of a training run."""
     owners = model.modules() if isinstance(model, torch.nn.Module) else ()
     buffers = [(owner, *named) for owner in owners for named in owner.named_buffers(recurse=False)]

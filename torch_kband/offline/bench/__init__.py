@@ -1,0 +1,1 @@
+"""`kband bench`: model files under eager, Inductor and kband."""
