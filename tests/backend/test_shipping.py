@@ -190,7 +190,7 @@ def test_the_model_runs_on_a_kernel_whatever_is_wrong_with_the_cache(searched, s
 @pytest.mark.gpu
 def test_on_a_gpu_a_kernel_from_another_driver_is_raced_again(on_gpu, ship, work, tmp_path, monkeypatch):
     def both(**options):
-        return attention(4096, True, "cuda", **options), loop_of_any_length(300, "cuda", **options)
+        return attention(16384, True, "cuda", **options), loop_of_any_length(300, "cuda", **options)
 
     monkeypatch.setattr(sized_search, "LEAST_ENTRIES", 0)
     first = both(cache_dir=tmp_path / "theirs")

@@ -8,10 +8,12 @@ import torch
 
 from benchmarks import workloads
 from tests import layers
-from tests.checks import assert_matches, truth_of
+from tests.checks import assert_kernels_match, assert_matches, truth_of
 from tests.gradient_checks import assert_gradients_match
+from torch_kband.kernel.binding import bind
 from torch_kband.kernel.runner import Runner
 from torch_kband.lower.card import Card
+from torch_kband.lower.tiled import planner
 from torch_kband.lower.tiled.space import TiledSpace
 from torch_kband.region.trace import trace_region
 
@@ -55,3 +57,47 @@ def test_gradients(name, device):
     inputs = layers.inputs_for(layers.ALL[name], device=device)
     wanted = [n for n, x in enumerate(inputs) if x.dtype == torch.float32]
     assert_gradients_match(layers.ALL[name], inputs, lambda space: space.starts()[:1], wanted)
+
+
+@pytest.mark.parametrize("name", ["highway", "one_token", "int4_with_zero_points", "eight_nibbles_a_word"])
+@pytest.mark.parametrize("changes", [{"splits": 2}, {"warp_splits": True, "splits": 1}], ids=["programs", "warps"])
+def test_long_products_are_shared_out(name, changes, device):
+    function = layers.ALL[name]
+    inputs = layers.inputs_for(function, rows=5, width=512, columns=40, dtype=torch.bfloat16, device=device)
+
+    def shared(space):
+        plain = replace(space.starts()[0], rows=32, columns=32, terms=32, warps=4, splits=1, warp_splits=False)
+        assert space.build(replace(plain, **changes)) != space.build(plain)
+        return [replace(plain, **changes)]
+
+    assert_kernels_match(function, inputs, shared)
+
+
+@pytest.mark.parametrize("descriptors", [False, True])
+def test_the_backward_pass_of_a_loss_holds_a_slab_of_logits_at_a_time(descriptors, device, monkeypatch):
+    monkeypatch.setattr(planner, "SLAB_BYTES", 256 * 600 * 4)
+    function = layers.mean_loss_with_ignored_targets
+    inputs = layers.inputs_for(function, rows=600, width=32, columns=530, device=device)
+
+    def in_slabs(space):
+        schedule = replace(space.starts()[0], rows=128, columns=128, descriptors=descriptors)
+        buffers = bind(space.build(schedule), space.region).buffers
+        assert 256 * 530 * 4 <= max(buffer.bytes for buffer in buffers) <= 256 * 608 * 4
+        return [schedule]
+
+    assert_gradients_match(function, inputs, in_slabs)
+
+
+@pytest.mark.parametrize("special", [torch.inf, -torch.inf, torch.nan, 1e30])
+@pytest.mark.parametrize("reduce", [torch.logsumexp, torch.amax, torch.amin, torch.sum])
+def test_values_that_are_not_finite_reach_the_rows_that_they_reach_in_eager(special, reduce, device):
+    def function(x, w, other):
+        return reduce((x @ w.T).relu() + other, -1)
+
+    inputs = layers.inputs_for(function, device=device)
+    inputs[2][0] = inputs[2][1, :32] = inputs[2][2, 32:] = inputs[2][3, 70] = special
+    region = trace_region(function, inputs)
+    space = TiledSpace(region)
+    for span in 1, 2:
+        [ours] = Runner(space.build(replace(space.starts()[0], columns=16, span=span)), region, device)(*inputs)
+        torch.testing.assert_close(ours, function(*inputs), equal_nan=True, rtol=1e-5, atol=1e-4)

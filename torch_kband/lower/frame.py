@@ -46,11 +46,11 @@ def block_of(writer: Writer, index: Index, axis: Axis, start: Value, whole: bool
     return Place(start, axis, None if whole else named(valid, f"{index.name}_valid"))
 
 
-def fixed_width(writer: Writer, index: Index, axis: Axis, start: Value | None = None) -> Place:
-    """A block of an index whose extent is part of the kernel, such as a head size."""
+def fixed_width(writer: Writer, index: Index, axis: Axis, start: Value | None = None, whole: int = 0) -> Place:
+    """A block of an index whose extent is part of the kernel, such as a head size. It may be part of a `whole` one."""
     tiles = writer.tiles
     inside = tiles("lt", tiles("add", start or 0, tiles.lanes(axis)), index.extent)
-    return Place(start, axis, inside if index.extent % axis.size else None)
+    return Place(start, axis, inside if index.extent % (whole or axis.size) else None)
 
 
 def dot_sides(body: Expr, first: Index, second: Index) -> tuple[Expr, Expr] | None:

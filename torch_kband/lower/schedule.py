@@ -37,12 +37,14 @@ class Schedule:
     unroll: bool = False  # each entry along a short axis of the state is a value of its own
     terms: int = 64  # of a product, that a tile takes in one step
     splits: int = 1  # programs that share those terms, where there are too few tiles to fill the card
+    warp_splits: bool = False  # so do the warps of one program
     span: int = 1  # tiles of columns that one program reduces in turn
     group: int = 8  # blocks of rows that go through the columns together, so that L2 holds their operands
     programs: int = 0  # persistent ones, which share out the tiles; with 0, each tile has its own
     flatten: bool = False  # a persistent program loads its next tile's operands during this one's epilogue
     descriptors: bool = False  # the copy engine (TMA) loads and stores whole tiles
     halves: bool = False  # the epilogue takes half a tile at a time
+    two_blocks: bool = False  # each step multiplies the upper and the lower rows in turn, which takes fewer registers
     fp8_dots: bool = False  # 8-bit floats go to the tensor cores as they are
     reordered: bool = False  # products and sums are taken in the order that costs the least
 

@@ -27,12 +27,12 @@ STRATEGIES = {
         "dram",
         (
             *(("values",), ("values", "warps"), ("segments",), ("values", "segments")),
-            *(("hoist",), ("sink",), ("apart",), ("splits",)),
+            *(("hoist",), ("sink",), ("apart",), ("splits",), ("warp_splits",)),
         ),
     ),
     "access layout": Strategy("dram", (("heads_first",), ("transposed",), ("group",), ("descriptors",))),
     "pipeline": Strategy("sm", (("stages",), ("side_stages",), ("programs",), ("flatten",))),
-    "reordering": Strategy("sm", (("max_registers",), ("side_registers",), ("halves",))),
+    "reordering": Strategy("sm", (("max_registers",), ("side_registers",), ("halves",), ("two_blocks",))),
     "algorithm": Strategy(
         None,
         (("scan_by_dot",), ("exact_dots",), ("survey",), ("unroll",), ("two_trips",), ("fp8_dots",), ("reordered",)),

@@ -173,9 +173,9 @@ class Builder:
         return self.make("reshape", (joined(values),), (*values[0].axes, axis), values[0].dtype)
 
     def interleaved(self, values: Sequence[Value], axis: Axis) -> Value:
-        """Matrices that take turns along their last axis, which becomes this longer one."""
+        """Tiles that take turns along their last axis, which becomes this longer one."""
         both = self.stacked(values, Axis(axis.rank + 1, "turn", len(values)))
-        return self.make("reshape", (both,), (both.axes[0], axis), both.dtype)
+        return self.make("reshape", (both,), (*both.axes[:-2], axis), both.dtype)
 
     def halves(self, matrix: Value, half: Axis) -> list[Value]:
         """The first and the second half of its columns."""
@@ -205,6 +205,14 @@ class Builder:
             left, right = right, left
         args = (self._turned(left, (axes[0], axis)), self._turned(right, (axis, axes[1])))
         return self.make("dot", (*args, self.broadcast(onto, axes)) if onto else args, axes, "float32", precision)
+
+    def dots(self, left: Value, right: Value, precision: str | None, onto: Value | None = None) -> Value:
+        """`dot` along the last axis, for each place along the first."""
+        left, right = sorted((left, right), key=lambda stack: stack.axes[1])
+        batch, columns, terms = right.axes
+        turned = self.make("permute", (right,), (batch, terms, columns), right.dtype, (0, 2, 1))
+        args = (left, turned, onto) if onto else (left, turned)
+        return self.make("dot", args, (*left.axes[:2], columns), "float32", precision)
 
     def _turned(self, matrix: Value, axes: tuple[Axis, Axis]) -> Value:
         if matrix.axes == axes:

@@ -61,7 +61,7 @@ class Cost:
             elif statement.op in ("load", "load_block"):
                 self.moved_bytes += times * statement.elements * _width(statement)
             elif statement.op == "dot":
-                self.product_flops += times * 2 * statement.elements * statement.args[0].axes[1].size
+                self.product_flops += times * 2 * statement.elements * statement.args[0].axes[-1].size
             elif statement.op not in _FREE:
                 self.pointwise_flops += times * max(value.elements for value in (statement, *statement.args))
 

@@ -1,8 +1,11 @@
 """Small transformers models on a GPU, whose traces differ from a CPU's."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 
+from benchmarks.models import FLA_FUNCTIONS
 from benchmarks.real_models import ATTENTION, NAMES, token_ids
 from tests.backend.models.comparing import assert_close, assert_mixers_replaced, assert_same_training
 from tests.backend.models.zoo import WITH_ATTENTION, prepared
@@ -26,6 +29,8 @@ def _small_and_in_float32(monkeypatch):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_greedy_generation_from_a_padded_batch(name, ungated):
+    if name in FLA_FUNCTIONS and find_spec("fla"):
+        pytest.skip("eager would call FLA, whose float32 products are TF32")
     model = prepared(name, "ForCausalLM", use_cache=True, **WITH_ATTENTION.get(name, {})).to(DEVICE).eval()
     options = dict(max_new_tokens=2, min_new_tokens=2, output_logits=True, return_dict_in_generate=True)
     options |= padded_batch()

@@ -4,55 +4,75 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from torch_kband.formula import build, integers, rewrite
+from torch_kband.formula.bounds import bounds
 from torch_kband.formula.nodes import Expr, Index, Load
-from torch_kband.lower.frame import FEATURE, Frame, Place, State, fixed_width, stored_type
+from torch_kband.lower.frame import FEATURE, ROW, Frame, Place, State, fixed_width, stored_type
 from torch_kband.lower.tiled import operands
 from torch_kband.lower.tiled.blocks import with_blocks
 from torch_kband.lower.tiled.stages import Dot
 from torch_kband.tile.builder import Builder, named
 from torch_kband.tile.program import Axis, Value
 
-_ONE_AND_A_HALF = 0x4B400000, 1.5 * 2**23  # in float32, where one more in the last bit is one more in value
+_WARP = ROW - 1  # the rank of the axis along which warps share a product's terms
+# The bits of a number whose last bit is worth 1, and that number: in bfloat16, and in float32 with room for a sign.
+_SHORT_BASE, _BASE = (0x4300, 128), (0x4B400000, 1.5 * 2**23)
+
+Results = dict[Expr, Value]
 
 
-def products(frame: Frame, dots: Sequence[Dot], axes: tuple[Axis, Axis], by_blocks: bool) -> dict[Expr, Value]:
-    """`axes` are those of the row and the column. Products of one length share a loop, and so their common loads."""
-    results: dict[Expr, Value] = {}
-    for _, group in groupby(sorted(dots, key=lambda dot: -dot.index.extent), lambda dot: dot.index):
-        results |= _summed(frame, list(group), axes, by_blocks)
+def products(frames: Sequence[Frame], dots: Sequence[Dot], axes: tuple[Axis, Axis], by_blocks: bool) -> list[Results]:
+    """For each frame's tile. `axes` are those of the row and the column. Products of one length share a loop."""
+    results: list[Results] = [{} for _ in frames]
+
+    def kind(dot: Dot) -> tuple[int, int, bool]:
+        return -dot.index.extent, dot.terms, dot.warp is None
+
+    for _, group in groupby(sorted(dots, key=kind), kind):
+        tasks = [(number, frame, dot) for dot in group for number, frame in enumerate(frames)]
+        for (number, _, dot), total in zip(tasks, _summed([task[1:] for task in tasks], axes, by_blocks)):
+            results[number][dot.result] = named(total, dot.result.name)
     return results
 
 
-def _summed(frame: Frame, dots: list[Dot], axes: tuple[Axis, Axis], by_blocks: bool) -> dict[Expr, Value]:
-    tiles, first = frame.tiles, dots[0]
-    axis = Axis(FEATURE, "k", first.terms)
+def _summed(tasks: list[tuple[Frame, Dot]], axes: tuple[Axis, Axis], by_blocks: bool) -> list[Value]:
+    writer, first = tasks[0][0].writer, tasks[0][1]
+    tiles, axis = writer.tiles, Axis(FEATURE, "k", first.terms)
+    warps = (Axis(_WARP, "w", first.warp.extent),) if first.warp else ()
+    names = [f"sum{number}" for number in range(len(tasks))]
 
     def step(number: Value, state: State) -> State:
-        start = named(tiles("mul", number, axis.size), "k0")
-        here = frame.at(first.step, Place(number)).at(first.index, fixed_width(frame.writer, first.index, axis, start))
-        return {x.result.name: _added(here, x, axes, state.get(x.result.name), by_blocks) for x in dots}
+        terms, after = fixed_width(writer, first.index, axis, named(tiles("mul", number, axis.size), "k0")), {}
+        for name, (frame, dot) in zip(names, tasks):
+            frame = frame.at(first.step, Place(number)).at(first.index, terms)
+            frame = frame.at(first.warp, Place(axis=warps[0])) if first.warp else frame
+            after[name] = _added(frame, dot, [(*warps, own) for own in axes], state.get(name), by_blocks)
+        return after
 
     if first.step.extent == 1:
         state = step(tiles.value(0), {})
     else:
-        zeros = {dot.result.name: tiles.broadcast(0.0, (min(axes), max(axes))) for dot in dots}
+        zeros = dict.fromkeys(names, tiles.broadcast(0.0, (*warps, *sorted(axes))))
         state = tiles.loop("step", (0, first.step.extent, 1), zeros, step, first.step.extent)
-    return {dot.result: named(state[dot.result.name], dot.result.name) for dot in dots}
+    return [tiles.reduce("sum", total, warps[0]) if warps else total for total in state.values()]
 
 
-def _added(frame: Frame, dot: Dot, axes: tuple[Axis, Axis], total: Value | None, by_blocks: bool) -> Value:
-    tiles, axis = frame.tiles, frame.axis(dot.index)
-    sides = zip((dot.left, dot.right), axes)
-    left, right = (tiles.broadcast(_operand(frame, dot, side, own, by_blocks), (own, axis)) for side, own in sides)
+def _added(frame: Frame, dot: Dot, kept: list[tuple[Axis, ...]], total: Value | None, by_blocks: bool) -> Value:
+    """`kept` has each operand's axes, but for that of the terms."""
+    tiles, axis, precision = frame.tiles, frame.axis(dot.index), dot.operands.precision
+    sides = zip((dot.left, dot.right), kept)
+    left, right = (tiles.broadcast(_operand(frame, dot, side, own, by_blocks), (*own, axis)) for side, own in sides)
+
+    def onto(start: Value | None) -> Value:
+        return tiles.dots(left, right, precision, start) if dot.warp else tiles.dot(left, right, axis, precision, start)
+
     if dot.scale is build.ONE and dot.operands is not operands.EIGHT_BITS:
-        return tiles.dot(left, right, axis, dot.operands.precision, total)
+        return onto(total)
     # With 8-bit operands, tensor cores sum in fewer bits than float32 has. So each step's sum is added apart.
-    own = tiles.dot(left, right, axis, dot.operands.precision)
-    own = own if dot.scale is build.ONE else tiles("mul", own, frame(dot.scale))
+    own = onto(None) if dot.scale is build.ONE else tiles("mul", onto(None), frame(dot.scale))
     return tiles("add", total, own) if total else own
 
 
-def _operand(frame: Frame, dot: Dot, side: Expr, own: Axis, by_blocks: bool) -> Value:
+def _operand(frame: Frame, dot: Dot, side: Expr, own: tuple[Axis, ...], by_blocks: bool) -> Value:
     tiles, index = frame.tiles, dot.index
     dtype = stored_type(side) if isinstance(side, Load) and dot.operands is operands.EIGHT_BITS else dot.operands.dtype
     count, axis = operands.packing(side, index), frame.axis(index)
@@ -63,7 +83,7 @@ def _operand(frame: Frame, dot: Dot, side: Expr, own: Axis, by_blocks: bool) -> 
     frame = frame.at(word, fixed_width(frame.writer, word, words, start))
     fields = [rewrite.substitute(side, {index: integers.affine([(word, count)], n)}) for n in range(count)]
     frame = with_blocks(frame, fields[0], word) if by_blocks else frame
-    return tiles.interleaved([tiles.broadcast(_tile(frame, x, word, dtype), (own, words)) for x in fields], axis)
+    return tiles.interleaved([tiles.broadcast(_tile(frame, x, word, dtype), (*own, words)) for x in fields], axis)
 
 
 def _tile(frame: Frame, side: Expr, index: Index, dtype: str) -> Value:
@@ -71,15 +91,19 @@ def _tile(frame: Frame, side: Expr, index: Index, dtype: str) -> Value:
     tiles, whole = frame.tiles, operands.small_integer(side)
     if whole is None or dtype != "bfloat16":
         return tiles.cast(frame.padded(side, index, 0.0), dtype)
-    return _as_bfloat16(tiles, tiles.cast(frame.padded(whole, index, 0), "int32"))
+    low, high = bounds(whole)
+    return _as_bfloat16(tiles, tiles.cast(frame.padded(whole, index, 0), "int32"), min(low, 0), max(high, 0))
 
 
-def _as_bfloat16(tiles: Builder, whole: Value) -> Value:
+def _as_bfloat16(tiles: Builder, whole: Value, low: int, high: int) -> Value:
     """Of integers that it holds exactly. The instructions that convert are several times slower than these."""
 
     def read_as(value: Value, dtype: str) -> Value:
         return tiles.make("bitcast", (value,), value.axes, dtype)
 
-    bits, value = _ONE_AND_A_HALF
-    single = tiles("sub", read_as(tiles("add", whole, bits), "float32"), value)
+    bits, base = _SHORT_BASE
+    if high - low < base:
+        raised = read_as(tiles.cast(tiles("add", whole, bits - low), "int16"), "bfloat16")
+        return tiles.make("sub", (raised, tiles.value(float(base - low))), raised.axes, "bfloat16")
+    single = tiles("sub", read_as(tiles("add", whole, _BASE[0]), "float32"), _BASE[1])
     return read_as(tiles.cast(tiles("shift_right", read_as(single, "int32"), 16), "int16"), "bfloat16")

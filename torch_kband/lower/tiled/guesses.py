@@ -93,7 +93,7 @@ def choices(traits: Traits, card: Card | None) -> Mapping[str, tuple[Any, ...]]:
     sizes, either = (16, 32, 64, 128, 256), (False, True)
     found: dict[str, tuple[Any, ...]] = {
         **dict.fromkeys(("rows", "columns", "terms"), sizes),
-        **dict.fromkeys(("hoist", "transposed", "halves", "flatten"), either),
+        **dict.fromkeys(("hoist", "transposed", "halves", "flatten", "two_blocks"), either),
         "warps": (1, 2, 4, 8, 16),
         "stages": (2, 3, 4, 5, 6, 8),
         "splits": (1, 2, 4, 8, 16),
@@ -103,6 +103,7 @@ def choices(traits: Traits, card: Card | None) -> Mapping[str, tuple[Any, ...]]:
     if card:
         found["programs"] = (0, *(n * card.multiprocessors for n in range(1, 5)))
     optional = {
+        "warp_splits": traits.is_narrow,
         "span": traits.is_reduced,
         "descriptors": card and card.has_descriptors,
         "fp8_dots": traits.has_eight_bit_floats and card and card.has_fp8,

@@ -73,6 +73,11 @@ def by_steps(dot: Dot, arithmetic: Arithmetic) -> tuple[Dot, list[Expr]]:
     return replace(dot, left=left, right=right, operands=operands_for(arithmetic, left, right)), scales
 
 
+def least_terms(dot: Dot) -> int:
+    """Of a step. Triton 3.6 gives wrong results on a GPU for an operand unpacked from fewer than 16 bytes a row."""
+    return min(16 * max(packing(side, dot.index) for side in (dot.left, dot.right)), 64)
+
+
 def packing(side: Expr, index: Index) -> int:
     """How many of its terms share one stored integer."""
     addresses = {at for load in side.loads() if load.kind == "int" for at in load.indices}

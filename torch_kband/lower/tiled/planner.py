@@ -195,10 +195,7 @@ class _Planner:
             return stage, ()
         share, dots, partials, sums = Index("share", count), [], [], dict[Expr, Expr]()
         for dot in stage.dots:
-            index = Index("k", dot.index.extent // count)
-            values = {dot.index: integers.affine([(share, index.extent), (index, 1)])}
-            left, right = (rewrite.substitute(side, values) for side in (dot.left, dot.right))
-            dots.append(replace(dot, index=index, left=left, right=right))
+            dots.append(_shared_out(dot, share))
             place = self.buffers.new("partial_sum", [share, *stage.batch, *filter(None, [stage.row]), stage.column])
             partials.append(Output(place, dot.result))
             sums[dot.result] = rewrite.reduce("sum", share, place)
@@ -208,7 +205,8 @@ class _Planner:
     def _prepared(self, dot: Dot, stage: Tiles) -> Dot:
         """With operands that its steps can read. One that a single program reads is not worth storing."""
         schedule, rows = self.schedule, stage.row.extent if stage.row else 1
-        dot = replace(dot, terms=min(schedule.terms, tile_size(dot.index.extent)))
+        terms = min(schedule.terms, tile_size(dot.index.extent))
+        dot = replace(dot, terms=max(terms, operands.least_terms(dot)))
         stepped, scales = operands.by_steps(dot, self.arithmetic)
         if (
             schedule.fp8_dots
@@ -219,6 +217,9 @@ class _Planner:
         else:
             left = self._operand(dot.left, dot, stage.column.extent > stage.shape.columns)
             dot = replace(dot, left=left, right=self._operand(dot.right, dot, rows > stage.shape.rows))
+            if stage.shape.warp_splits and dot.index.extent % (stage.shape.warps * dot.terms) == 0:
+                warp = Index("w", stage.shape.warps)
+                dot = replace(_shared_out(dot, warp), warp=warp)
             dot, scales = operands.by_steps(dot, self.arithmetic)
         if scales and min(rows, stage.column.extent) >= _OFTEN:
             sides = zip(scales, (stage.row, stage.column))
@@ -230,6 +231,13 @@ class _Planner:
         if not (side.depth or is_worth_storing):
             return side
         return self._stored([side], getattr(torch, dot.operands.dtype), last=dot.index)[side]
+
+
+def _shared_out(dot: Dot, share: Index) -> Dot:
+    """Over one share of its terms."""
+    index = Index("k", dot.index.extent // share.extent)
+    values = {dot.index: integers.affine([(share, index.extent), (index, 1)])}
+    return replace(dot.changed(lambda side: rewrite.substitute(side, values)), index=index)
 
 
 def _changed(sweep: Sweep, target: Load, term: Expr, peak: Load) -> Sweep:

@@ -21,6 +21,7 @@ class Dot:
     operands: Operands
     scale: Expr = build.ONE
     terms: int = 16  # of one step
+    warp: Index | None = None  # summed over too, with one warp for each of its values
 
     @property
     def step(self) -> Index:
@@ -54,6 +55,7 @@ class Shape:
     turned: bool = False  # the columns are the first axis of the tensor cores' tile
     width: int = 16  # columns that one program takes
     splits: int = 1
+    warp_splits: bool = False
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 
 from torch_kband.formula import build
-from torch_kband.formula.nodes import IDENTITY, Const, Expr, Index, Named, Output
+from torch_kband.formula.nodes import IDENTITY, Const, Index, Named, Output
 from torch_kband.formula.products import entries
 from torch_kband.lower import elementary
 from torch_kband.lower.frame import COLUMN, ROW, Frame, Place, State, fixed_width
 from torch_kband.lower.schedule import Schedule
 from torch_kband.lower.tiled.blocks import store_block
-from torch_kband.lower.tiled.dots import products
+from torch_kband.lower.tiled.dots import Results, products
 from torch_kband.lower.tiled.stages import PEAK, Tiles
 from torch_kband.lower.writer import cdiv
 from torch_kband.tile.builder import named
@@ -45,7 +45,9 @@ class _Tile:
     def __init__(self, frame: Frame, stage: Tiles, schedule: Schedule) -> None:
         self.frame, self.tiles, self.stage, self.schedule = frame, frame.tiles, stage, schedule
         ranks = (COLUMN, ROW) if stage.shape.turned else (ROW, COLUMN)
-        self.rows, self.columns = Axis(ranks[0], "r", stage.shape.rows), Axis(ranks[1], "c", stage.shape.columns)
+        self.blocks = 2 if schedule.two_blocks and stage.shape.rows >= 32 and not stage.sweeps else 1
+        self.rows = Axis(ranks[0], "r", stage.shape.rows // self.blocks)
+        self.columns = Axis(ranks[1], "c", stage.shape.columns)
 
     def write(self, number: Value, counts: tuple[int, int]) -> None:
         frame, tiles, stage = self.frame, self.tiles, self.stage
@@ -55,14 +57,20 @@ class _Tile:
                 frame = frame.at(index, Place(named(tiles("mod", rest, index.extent), index.name)))
                 rest = tiles("floordiv", rest, index.extent)
         row, segment = self._grouped(number, *counts)
+        frames = [frame]
         if stage.row:
-            start = named(tiles("mul", row, self.rows.size), "i0")
-            frame = frame.at(stage.row, fixed_width(frame.writer, stage.row, self.rows, start))
+            first = named(tiles("mul", row, stage.shape.rows), "i0")
+            starts = (tiles("add", first, number * self.rows.size) for number in range(self.blocks))
+            frames = [
+                frame.at(stage.row, fixed_width(frame.writer, stage.row, self.rows, x, stage.shape.rows))
+                for x in starts
+            ]
         start = named(tiles("mul", segment, stage.shape.width), "j0")
         if stage.sweeps:
-            self._reduce(frame.at(stage.segment, Place(segment)), start)
+            self._reduce(frames[0].at(stage.segment, Place(segment)), start)
         else:
-            self._store(frame, start)
+            for here, results in zip(frames, self._products(frames, start)):
+                self._store(here, start, results)
 
     def _grouped(self, number: Value, rows: int, columns: int) -> tuple[Value, Value]:
         """The block of rows and of columns. Neighbouring tiles go down a group of rows first."""
@@ -75,20 +83,19 @@ class _Tile:
         return tiles("add", first, tiles("mod", within, height)), tiles("floordiv", within, height)
 
     def _at_columns(self, frame: Frame, axis: Axis, start: Value) -> Frame:
-        return frame.at(self.stage.column, fixed_width(frame.writer, self.stage.column, axis, start))
+        return frame.at(self.stage.column, fixed_width(frame.writer, self.stage.column, axis, start, self.columns.size))
 
-    def _products(self, frame: Frame) -> dict[Expr, Value]:
-        results = products(frame, self.stage.dots, (self.rows, self.columns), self.schedule.descriptors)
+    def _products(self, frames: Sequence[Frame], start: Value) -> list[Results]:
+        frames = [self._at_columns(frame, self.columns, start) for frame in frames]
+        results = products(frames, self.stage.dots, (self.rows, self.columns), self.schedule.descriptors)
         if self.stage.row:
             return results
         # The vector was repeated to fill a tile, so all rows are equal.
-        return {x: self.tiles.largest_or_nan(value, self.rows) for x, value in results.items()}
+        return [{x: self.tiles.largest_or_nan(value, self.rows) for x, value in results[0].items()}]
 
-    def _store(self, frame: Frame, start: Value) -> None:
+    def _store(self, frame: Frame, start: Value, results: Results) -> None:
         tiles, size = self.tiles, self.columns.size
-        whole = self._at_columns(frame, self.columns, start)
-        results = self._products(whole)
-        frames: Sequence[Frame] = [whole.knowing(results)]
+        frames = [self._at_columns(frame, self.columns, start).knowing(results)]
         if self.schedule.halves and self.stage.row and not self.stage.shape.turned and size >= 32:
             half = Axis(COLUMN, "h", size // 2)
             halves = {x: tiles.halves(value, half) for x, value in results.items()}
@@ -102,8 +109,8 @@ class _Tile:
         tiles, stage, width = self.tiles, self.stage, self.stage.shape.width
 
         def tile(first: Value, before: State) -> State:
-            here = self._at_columns(frame, self.columns, first)
-            return self._swept(here.knowing(self._products(here)), before)
+            [results] = self._products([frame], first)
+            return self._swept(self._at_columns(frame, self.columns, first).knowing(results), before)
 
         if min(width, stage.column.extent) <= self.columns.size:
             state = tile(start, {})
