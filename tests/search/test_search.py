@@ -1,3 +1,4 @@
+import json
 import math
 import random
 import re
@@ -17,6 +18,7 @@ from torch_kband.search import built_in, finalists, progress, rounds, run, signa
 from torch_kband.search.bandit import DEFAULT, PUBLISHED
 from torch_kband.search.priors import Priors
 from torch_kband.search.run import search
+from torch_kband.search.summary import Summary, summary_of
 
 CHOICES = {
     "rows": (16, 32, 64, 128, 256),
@@ -95,6 +97,17 @@ def world(monkeypatch):
     card = SimpleNamespace(major=9, minor=0, multi_processor_count=132)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     return world
+
+
+def test_its_summary_counts_every_pull_and_survives_storage(world):
+    summary = summary_of(outcome := world.search())
+    assert Summary.from_dict(json.loads(json.dumps(summary.to_dict()))) == summary
+    assert summary.trials[summary.finalist].milliseconds == 1.0 and summary.work == world.work(BEST)
+    for arm in summary.arms:
+        own = [one for one in outcome.history if one.candidate.strategy == arm.strategy]
+        assert arm.pulls == len(own) >= arm.gains >= arm.reward
+    assert sum(arm.pulls for arm in summary.arms) == len(summary.trials) - len(STARTS)
+    assert any(arm.gains for arm in summary.arms)
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -29,6 +29,7 @@ from torch_kband.search.journal import Journal
 from torch_kband.search.llm.exchanges import effort
 from torch_kband.search.priors import Priors
 from torch_kband.search.run import Outcome, search
+from torch_kband.search.summary import summary_of
 from torch_kband.search.turns import Refused, family_of
 
 # One spans many tiles and one barely more than a tile. Neither is a multiple of a tile size.
@@ -142,6 +143,7 @@ def entry_of(outcome: Outcome, inductor_options: dict[str, Any], lifted: bool) -
         trials=len(outcome.history),
         gpu_milliseconds=next((trial.milliseconds for trial in trials), None),
         text=finalist.family.text if finalist and outcome.kernel else None,
+        search=summary_of(outcome).to_dict(),
     )
 
 

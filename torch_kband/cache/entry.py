@@ -48,6 +48,7 @@ class Entry:
     sized: dict[str, Any] | None = None  # for a family of regions: a `SizedKernel`, whose first kernel is `kernel`
     subject: dict[str, str] | None = None  # the region in words: its line, and the parts of its key
     searched_on: dict[str, Any] | None = None  # the fingerprint of its search, if it was verified again under another
+    search: dict[str, Any] | None = None  # its trials and arms, only to be shown: a `search.summary.Summary`
 
     def __post_init__(self) -> None:
         if (self.kernel is None) == (self.loss is None):

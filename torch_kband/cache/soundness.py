@@ -23,7 +23,7 @@ _Kinds = Mapping[str, tuple[type, ...]]  # of the fields whose names the key lis
 
 _FINGERPRINT: _Kinds = {"card capability driver torch triton precision": (str,), "gate": (int,)}
 _ENTRY: _Kinds = {
-    "schedule consulted sized subject searched_on": _OBJECT,
+    "schedule consulted sized subject searched_on search": _OBJECT,
     "lowering baseline text llm": _TEXT,
     "error milliseconds baseline_milliseconds gpu_milliseconds budget_dollars": (*_NUMBER, _NONE),
     "budget_seconds": _NUMBER,

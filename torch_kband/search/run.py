@@ -11,7 +11,7 @@ from torch_kband.kernel.plan import Kernel
 from torch_kband.lower.schedule import Space
 from torch_kband.measure.protocol import GateError, Judge, Trial, Verdict
 from torch_kband.search.attempt import Attempt, Candidate
-from torch_kband.search.bandit import DEFAULT, Bandit, Policy
+from torch_kband.search.bandit import DEFAULT, Bandit, Policy, Pull
 from torch_kband.search.brief import Brief
 from torch_kband.search.built_in import BuiltIn
 from torch_kband.search.consultation import Consultation, Consulted
@@ -20,7 +20,7 @@ from torch_kband.search.finalists import finalists
 from torch_kband.search.journal import Journal
 from torch_kband.search.priors import Priors
 from torch_kband.search.progress import Progress
-from torch_kband.search.roofline import estimate_peaks
+from torch_kband.search.roofline import Peaks, estimate_peaks
 from torch_kband.search.rounds import Rounds
 from torch_kband.search.signatures import Signatures
 from torch_kband.search.text import shown
@@ -36,6 +36,8 @@ class Outcome:
     history: tuple[Attempt, ...]
     consulted: Consulted | None = None
     refuted: frozenset[Kernel] = frozenset()  # those that failed a trial or the full gate
+    pulls: tuple[Pull, ...] = ()
+    peaks: Peaks | None = None
 
     @property
     def kernel(self) -> Kernel | None:
@@ -95,7 +97,8 @@ def search(
             raise rounds.mishaps[-1]  # it says nothing about the region, so no loss may be cached
         progress.status = "verifying"
         verdicts += _until_one_passes(finalists(rounds.history, rounds.unreached, proposer), judge)
-        outcome = replace(_outcome(verdicts, rounds.history), consulted=consulted)
+        outcome = _outcome(verdicts, rounds.history)
+        outcome = replace(outcome, consulted=consulted, pulls=tuple(bandit.pulls), peaks=signatures.peaks)
         progress.status = _summary(outcome)
     if priors:
         priors.learn(bandit.pulls)
