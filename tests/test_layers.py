@@ -8,8 +8,8 @@ import pytest
 
 import torch_kband
 
-LAYERS = ["cli", "offline", "backend", "search", "cache", "measure", "lower", "lift", "tile", "formula", "kernel"]
-LAYERS += ["region", "files", "settings"]
+LAYERS = ["cli", "page", "offline", "backend", "search", "cache", "measure", "lower", "lift", "tile", "formula"]
+LAYERS += ["kernel", "region", "files", "settings"]
 
 
 def test_imports_point_down_the_layers():

@@ -34,6 +34,15 @@ def dump(root: Path, region: Region, device: torch.device, kernel: Kernel | None
     }
     if calls := backward_listing(region):
         files["1-autograd.py"] = calls
+    files |= formula_files(region)
+    if kernel and report.source:
+        plan = {name: part for name, part in kernel.to_dict().items() if name != "source"}
+        files |= {"4-kernel.py": report.source, "5-plan.json": json.dumps(plan, indent=2)}
+    _write(root, region, files)
+
+
+def formula_files(region: Region) -> dict[str, str]:
+    files = {}
     lifted = faithful(region.forward, region.gradient.wanted) if region.gradient else region
     try:
         if lifted.loops:
@@ -44,10 +53,7 @@ def dump(root: Path, region: Region, device: torch.device, kernel: Kernel | None
     except Unsupported:
         with suppress(Unsupported):  # the report says why
             files["2-formula.txt"] = str(lift_running(lifted))
-    if kernel and report.source:
-        plan = {name: part for name, part in kernel.to_dict().items() if name != "source"}
-        files |= {"4-kernel.py": report.source, "5-plan.json": json.dumps(plan, indent=2)}
-    _write(root, region, files)
+    return files
 
 
 def dump_search(root: Path, region: Region, outcome: "Outcome") -> None:

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch.fx import GraphModule
 
+from torch_kband.backend.evidence import collected
 from torch_kband.backend.report import Cause, Kept, RegionReport
 from torch_kband.backend.resolve import Request, give_up
 from torch_kband.backend.shares import Share
@@ -95,6 +96,8 @@ class Ledger:
         attempt.report.seconds = time.monotonic() - started
 
     def _dump(self, attempt: Attempt) -> None:
+        if attempt.request and attempt.report.key and (evidence := collected()):
+            evidence.regions[attempt.report.key] = attempt.request.region
         if (request := attempt.request) and (folder := self.job.settings.dump_dir):
             from torch_kband.backend.dump import dump
 
@@ -131,6 +134,9 @@ class Ledger:
         job, label, eagerly = self.job, attempt.report.short_line, attempt.runs_eagerly
         options = job.inductor_options | ({UNRACED: True} if attempt.saves_memory else {})
         attempt.request = Request(region, device, label, real_inputs, job.settings, options, share, unlifted, eagerly)
+        if collected():  # a cached region would not ask
+            with suppress(Exception):  # looking on must not change what becomes of the region
+                attempt.report.share = share().of_step
         return attempt.request
 
     def kernel(

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from torch_kband.backend.evidence import collected
 from torch_kband.backend.lookup import Lookup
 from torch_kband.backend.report import Cause, Kept, RegionReport
 from torch_kband.backend.shares import Share
@@ -70,6 +71,8 @@ def fill_in(report: RegionReport, entry: Entry) -> None:
     report.lowering, report.schedule, report.error = entry.lowering, entry.schedule, entry.error
     report.milliseconds, report.baseline_milliseconds = entry.milliseconds, entry.baseline_milliseconds
     report.baseline, report.trials, report.llm = entry.baseline, entry.trials, entry.consulted
+    if evidence := collected():
+        evidence.entries[report.key] = entry
     if entry.loss:
         raise Kept(_CAUSES[entry.loss.kind], entry.loss.text)
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from torch_kband import files
 from torch_kband.cli.output import (
     CHECK_FAILED,
     AsJson,
@@ -100,18 +101,48 @@ def explain(
     sizes: Sizes = None,
     train: Train = False,
     mode: Mode = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="PAGE", help="Also write the report as one web page, with code and charts.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Compile a model as torch.compile would under the KBAND_* variables, and say what became of each region."""
-    chosen = settings()
+    chosen, file = settings(), expanded(file)
+    page = html and _page_path(html, file)
 
     def work(problems: list[str]) -> "Report":
-        calls = _calls(expanded(file), sizes, train, mode, problems)
+        from torch_kband.backend.evidence import Evidence, collecting
+
+        calls = _calls(file, sizes, train, mode, problems)
         if calls.device.type == "cpu" and not (chosen.search or chosen.takes_cpu_tensors):
             fail("torch sees no GPU, so nothing would be looked up in the cache or the bundles")
-        return calls(lambda call: call.report(mode))
+        with collecting(evidence := Evidence() if page else None):
+            report = calls(lambda call: call.report(mode))
+        if page and evidence:
+            from torch_kband.page.content import page_of
+            from torch_kband.page.render import render
+
+            try:
+                files.write_output(page, render(page_of(file.name, report, evidence, calls.device, problems)))
+            except OSError as error:
+                problems.append(f"{page} cannot be written ({error.strerror})")
+            else:
+                print_lines([f"kband: wrote {page}"], err=True)
+        return report
 
     _finish(work, as_json)
+
+
+def _page_path(path: Path, model: Path) -> Path:
+    """Checked first, since the searches may take minutes."""
+    page = expanded(path).absolute()
+    if os.path.isdir(page):
+        fail(f"{path} is a folder; name the page's file")
+    if not os.path.isdir(page.parent):
+        fail(f"{path} cannot be written: its folder does not exist")
+    if os.path.realpath(page) == os.path.realpath(model):
+        fail(f"{path} is the model's file; give the page another name")
+    return page
 
 
 def _calls(file: Path, sizes: Sequence[str] | None, train: bool, mode: str | None, problems: list[str]) -> "FileCalls":
