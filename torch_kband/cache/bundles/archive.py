@@ -16,6 +16,7 @@ MANIFEST, SIGNATURE = "manifest.json", "signature.json"
 MOST_BYTES = 512 << 20
 MOST_FILES = 100_000
 MOST_FILE_BYTES = 16 << 20
+MOST_DEPTH = 32  # of JSON. Python parses far deeper data than it can copy or write
 
 _KIND = "torch_kband bundle"
 _NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,31}(/[a-z0-9][a-z0-9_-]{0,199})?\.[a-z]{1,8}|[a-z]{1,32}/")
@@ -42,6 +43,16 @@ def sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
+def parsed(text: bytes) -> Any:
+    """Raises one of `DAMAGE`."""
+    level = [data := json.loads(text)]
+    for _ in range(MOST_DEPTH):
+        holders = (x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list))
+        if not (level := [item for holder in holders for item in holder]):
+            return data
+    raise ValueError(f"it is nested more than {MOST_DEPTH} deep")
+
+
 def check_length(length: int, what: str = "it") -> None:
     if length > MOST_BYTES:
         raise BundleError(f"{what} is larger than the limit of {MOST_BYTES >> 20} MiB")
@@ -53,7 +64,7 @@ class Archive:
     def __init__(self, data: bytes) -> None:
         self._zip = _opened(data)
         members = self._zip.infolist()
-        self._sizes = {member.filename: member.file_size for member in members if not member.is_dir()}
+        self._sizes = {x.filename: x.file_size for x in members if not x.filename.endswith("/")}
         if MANIFEST not in self._sizes:
             raise BundleError(f"it is a zip file without {MANIFEST}, so it is no bundle")
         _check_sizes({MANIFEST: self._sizes[MANIFEST]})
@@ -101,7 +112,7 @@ def _opened(data: bytes) -> zipfile.ZipFile:
 
 def _read_manifest(text: bytes) -> tuple[dict[str, Any], dict[str, str]]:
     try:
-        manifest = json.loads(text)
+        manifest = parsed(text)
         body, found = manifest.get("body"), manifest["format"]
         if type(found) is int and found > FORMAT:
             raise BundleError(

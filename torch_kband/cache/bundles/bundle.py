@@ -1,6 +1,5 @@
 """A bundle's content: the cache's records as JSON, with each kernel's source as a file that people can read."""
 
-import json
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from torch_kband.cache.record import DAMAGE, Record, canonical
 from torch_kband.cache.soundness import flaw_in
 
 _RECORDS, _JSON = "records/", ".json"
+_MOST_CAUSE = 1000  # characters
 _IN_FULL = "with each source counted as often as it is used, it"
 
 
@@ -101,7 +101,7 @@ class Bundle:
             return data.decode()
 
         try:
-            one = Record.from_dict(_with_sources(json.loads(text), source_in))
+            one = Record.from_dict(_with_sources(archive.parsed(text), source_in))
         except DAMAGE as error:
             raise BundleError(f"{name} is no record ({type(error).__name__}: {error!s:.200})") from None
         if one.key != key:
@@ -114,7 +114,9 @@ def refusing(name: str) -> Iterator[None]:
     try:
         yield
     except BundleError as error:
-        raise BundleError(f"the bundle {name} is refused: {error}") from None
+        # The cause may quote any text of the bundle.
+        cause = "".join(character if character.isprintable() else " " for character in str(error)[:_MOST_CAUSE])
+        raise BundleError(f"the bundle {name} is refused: {cause}") from None
 
 
 def _file_of(key: str) -> str:
