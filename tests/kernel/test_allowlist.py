@@ -118,6 +118,7 @@ def test_every_listed_member_exists():
         (source(ASSEMBLY.format("mov.b32 $0, $1; exit;")), "assembly"),
         (source(ASSEMBLY.format("mov.b32 $0, %clock;")), "assembly"),
         (source(ASSEMBLY.format("again: bra again;")), "assembly"),
+        (source(ASSEMBLY.format("a" * 150_000)), "assembly"),  # minutes for a pattern that backtracks
         (source("y = " + "+".join("x" * 200)), "nested more than"),
     ],
     ids=lambda text: text[-20:] if len(text) < 40 else "",

@@ -117,6 +117,8 @@ def test_sizes_mean_what_python_means():
     ("body", "message"),
     [
         ("pass", "launches nothing"),
+        ("n = x.shape[0]\nfor _ in range(400): n = -n", "nested more than 100 deep"),
+        (f"for _ in range(900): n = max({'1, ' * 120})", "too much arithmetic"),
         ("copy[1](x, y)", "no argument for n"),
         ("copy[1](x, y, 1, 2, 3)", "5 arguments for the 4 parameters"),
         ("copy[1](x, y, 1, n=1)", "name each parameter of copy once"),

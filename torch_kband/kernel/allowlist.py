@@ -20,7 +20,7 @@ _CONSTEXPR = "triton.language.constexpr"
 _ASSEMBLY = "triton.language.inline_asm_elementwise"
 # Triton finds a function's text by lines, and str.splitlines breaks at these where Python's parser does not.
 _ODD_CHARACTER = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x85\u2028\u2029\ud800-\udfff]|\r(?!\n)")
-_INSTRUCTION = re.compile(r"(?:@!?\w+\s+)?(?P<name>\.?\w+)[\w.]*\s(?:[\w\s$,{}<>|.+!-]|%laneid)*", re.ASCII)
+_INSTRUCTION = re.compile(r"(?:@!?\w+\s+)?(?P<name>\.?\w+)(?:\.[\w.]*)?\s(?:[\w\s$,{}<>|.+!-]|%laneid)*", re.ASCII)
 _PLAIN_SYNTAX = (
     *(ast.Assign, ast.AugAssign, ast.Expr, ast.For, ast.If, ast.While, ast.Return, ast.Pass, ast.Assert),
     *(ast.BinOp, ast.BoolOp, ast.UnaryOp, ast.Compare, ast.IfExp, ast.Constant, ast.Tuple, ast.List, ast.Slice),

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 MOST_BUFFERS = 32
 MOST_SIZE_CHARACTERS = 1000
 MOST_ITEMS = 128  # of a tuple
+MOST_WORK = 100_000  # terms evaluated and characters of sizes written, since a loop repeats both
 
 _DTYPE_SPELLINGS = {"float": "float32", "half": "float16", "double": "float64", "long": "int64", "int": "int32"}
 _DTYPE_SPELLINGS |= {"int1": "bool", "float8e4nv": "float8_e4m3fn", "float8e5": "float8_e5m2"}
@@ -48,11 +49,13 @@ class Evaluator:
         self.buffers: list[Buffer] = []
         self.tensors: list[Tensor] = []
         self._layouts: dict[str, Layout] = {}
+        self._work = 0
         for name, spec in zip(region_tensor_names(region), (*region.inputs, *region.output_specs)):
             self.tensors.append(Tensor(name, len(spec.shape), str(spec.dtype).removeprefix("torch.")))
             self._layouts[name] = Layout(spec.shape, spec.strides)
 
     def value(self, node: ast.expr, buffer_name: str = "buffer") -> Any:
+        self._spend(node, 1)
         match node:
             case ast.Constant(value=int(number)):
                 return int(number)
@@ -125,11 +128,16 @@ class Evaluator:
 
     def here(self, node: ast.expr, value: Any) -> int:
         """The value at the region's own sizes."""
-        text = self.text(node, value)
+        self._spend(node, len(text := self.text(node, value)))
         try:
             return evaluate_size(text, self._layouts)
         except KernelError as error:
             raise refusal(node, str(error)) from None
+
+    def _spend(self, node: ast.expr, work: int) -> None:
+        self._work += work
+        if self._work > MOST_WORK:
+            raise refusal(node, "plan does too much arithmetic; work out each size once, outside loops")
 
     def _operand(self, node: ast.expr) -> str:
         return f"({self.text(node, self.value(node))})"

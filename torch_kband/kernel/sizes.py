@@ -10,6 +10,8 @@ from typing import Any
 
 from torch_kband.kernel.errors import KernelError
 
+MOST_DEPTH = 100  # so that no later walk of a size runs out of stack
+
 _OPERATORS: dict[type[ast.operator], Callable[[int, int], int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -46,9 +48,17 @@ def parse_size(text: str) -> tuple[Size, frozenset[str]]:
     """The expression as a function of the tensors' layouts, and the names of the tensors that it reads."""
     names: set[str] = set()
     try:
-        return _parse(ast.parse(text.strip(), mode="eval").body, names), frozenset(names)
-    except (SyntaxError, ValueError, RecursionError) as error:
-        raise KernelError(f"{text!r} is not a size: {error}") from None
+        return _parse(_shallow(ast.parse(text.strip(), mode="eval").body), names), frozenset(names)
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise KernelError(f"{text!r:.200} is not a size: {error}") from None
+
+
+def _shallow(root: ast.expr) -> ast.expr:
+    level: list[ast.AST] = [root]
+    for _ in range(MOST_DEPTH):
+        if not (level := [child for node in level for child in ast.iter_child_nodes(node)]):
+            return root
+    raise ValueError(f"it is nested more than {MOST_DEPTH} deep")
 
 
 def evaluate_size(text: str, layouts: Mapping[str, Layout]) -> int:
