@@ -2,10 +2,10 @@
 
 import json
 import math
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
@@ -17,6 +17,11 @@ from torch_kband.search.text import printable
 
 
 def render(page: Page) -> str:
+    return printable(_template().render(page=page))
+
+
+@cache
+def _template() -> Template:
     environment = Environment(
         loader=PackageLoader("torch_kband.page"),
         autoescape=True,
@@ -27,7 +32,7 @@ def render(page: Page) -> str:
     environment.filters.update(highlighted=_highlighted, figure=_figure, setting=_setting)
     environment.tests.update(finite=lambda value: value is not None and math.isfinite(value))
     environment.globals.update(frame=charts)
-    return printable(environment.get_template("page.html").render(page=page))
+    return environment.get_template("page.html")
 
 
 @lru_cache(maxsize=8)
