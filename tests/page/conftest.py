@@ -15,6 +15,7 @@ def timed(tmp_path_factory):
         patch.setenv("KBAND_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("KBAND_INTERPRET", "1")
         patch.setenv("KBAND_FALLBACK", "eager")
+        patch.setenv("KBAND_BUDGET_SECONDS", "600")  # so that a busy machine does not cut the searches short
         torch._dynamo.reset()
         make_up_a_gpu(patch)
         return [explained(tmp_path_factory.mktemp("page"), "--train") for _ in range(2)]

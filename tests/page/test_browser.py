@@ -3,7 +3,6 @@
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from tests.page.samples import MARKUP, NAME
 
@@ -33,7 +32,7 @@ CLIPPED_MARKS = """() => [...document.querySelectorAll(".plot > *")].filter(x =>
 
 @pytest.fixture(scope="module")
 def browser(timed):
-    with sync_playwright() as playwright:
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
         offline = ["--disable-quic", "--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND"]
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=offline)
 

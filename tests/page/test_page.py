@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.cache.samples import LOST, won
+from tests.format_1.test_format_1 import BUNDLE
 from tests.offline.models import LOOP, kband, saved
 from tests.page.samples import MARKUP, explained
 from torch_kband.backend.evidence import Evidence
@@ -51,6 +52,15 @@ def test_without_a_gpu_nothing_is_invented(tmp_path):
     assert str(tmp_path) not in page
 
 
+@pytest.mark.slow
+def test_a_bundle_of_the_first_release_gives_a_page(tmp_path, monkeypatch):
+    monkeypatch.setenv("KBAND_BUNDLES", str(BUNDLE))
+    monkeypatch.setenv("KBAND_SEARCH", "off")
+    path, report = explained(tmp_path, "--size", "length=70..80", text=LOOP)
+    [region], text = report["regions"], words(path.read_text())
+    assert region["cached"] and "Kernel scanned" in text and "in an earlier search" in text and "state0[" in text
+
+
 def test_a_model_that_fails_gets_a_page_that_says_so(tmp_path):
     failing = LOOP.replace("return [torch.randn(2, length, 8),", f"raise ValueError({MARKUP!r})  #")
     page = explained(tmp_path, text=failing, code=1)[0].read_text()
@@ -65,6 +75,7 @@ def test_a_bad_place_for_the_page_is_refused_before_the_model_runs(tmp_path):
     assert model.read_text() == "1 / 0"
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU the model would be searched")
 def test_a_page_that_cannot_be_written_does_not_cost_the_report(tmp_path, monkeypatch):
     monkeypatch.delenv("KBAND_INTERPRET")
     printed = kband("explain", saved(tmp_path), "--html", tmp_path / ("p" * 300), code=1)

@@ -41,5 +41,5 @@ def _function_around(text: str, number: int) -> tuple[int, int]:
     with suppress(SyntaxError, ValueError, RecursionError):
         for node in ast.walk(ast.parse(text)):
             if isinstance(node, ast.FunctionDef) and node.lineno <= number <= (last := node.end_lineno or 0):
-                spans.append((min(x.lineno for x in (node, *node.decorator_list)), last))
+                spans.append((min((x.lineno for x in node.decorator_list), default=node.lineno), last))
     return max(spans, default=(number - _AROUND, number + _AROUND))
