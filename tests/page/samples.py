@@ -64,6 +64,9 @@ class MadeUpGate:
     def trials(self, kernels, deadline):
         return [*map(self.trial, kernels)]
 
+    def profile(self, kernels):
+        return [None] * len(kernels)
+
     def verdict(self, kernel, written=False):
         return Verdict(None, 2e-3, self.trial(kernel).milliseconds + 0.005, 1.5 * self.scale, "inductor")
 

@@ -89,6 +89,11 @@ def test_an_entry_without_a_sound_search_shows_its_times_only(search):
     assert "without its trials" in page and "b 9 ms kband 1 ms" in words(page) and "<figure" not in page
 
 
+def test_a_kernel_without_a_baseline_has_a_time_and_no_speed_up():
+    text = words(rendered(RegionReport("m.py:1: x", "replaced", key="key", milliseconds=1.5), entry=won()))
+    assert "1.5 ms forward; not raced" in text and "the speed" not in text and "not timed" not in text
+
+
 def test_equal_regions_share_a_section_and_a_loser_is_marked():
     times = {"milliseconds": 2.0, "baseline_milliseconds": 1.0, "baseline": "inductor", "error": float("nan")}
     region = RegionReport("m.py:1: \x1b[2J\ud800\u202e", reason="is not faster: <b>", key="key", **times)
