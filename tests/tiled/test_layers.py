@@ -32,6 +32,7 @@ def assert_tiled_kernels_match(function, inputs, count=2):
     region = trace_region(function, inputs)
     space, truth = TiledSpace(region, HOPPER), truth_of(function, inputs)
     for schedule in (space.starts()[0], *random_schedules(space, count, function.__name__)):
+        schedule = replace(schedule, assembly=schedule.assembly and inputs[0].is_cuda)
         results = Runner(space.build(schedule), region, inputs[0].device)(*inputs)
         try:
             assert_matches(results, truth, region.precision)
@@ -101,3 +102,15 @@ def test_values_that_are_not_finite_reach_the_rows_that_they_reach_in_eager(spec
     for span in 1, 2:
         [ours] = Runner(space.build(replace(space.starts()[0], columns=16, span=span)), region, device)(*inputs)
         torch.testing.assert_close(ours, function(*inputs), equal_nan=True, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["both_int8", "int4_in_halves", "ternary"])
+def test_bytes_that_assembly_unpacks(name):
+    def by_assembly(space):
+        schedule = replace(space.starts()[0], assembly=True, hoist=False, rows=64, columns=64, terms=64)
+        assert "inline_asm" in space.build(schedule).source
+        return [schedule]
+
+    inputs = layers.inputs_for(layers.ALL[name], width=256, dtype=torch.bfloat16, device="cuda")
+    assert_kernels_match(layers.ALL[name], inputs, by_assembly)

@@ -46,6 +46,7 @@ class Schedule:
     halves: bool = False  # the epilogue takes half a tile at a time
     two_blocks: bool = False  # each step multiplies the upper and the lower rows in turn, which takes fewer registers
     fp8_dots: bool = False  # 8-bit floats go to the tensor cores as they are
+    assembly: bool = False  # PTX turns four stored bytes at a time into bfloat16. The interpreter cannot run it
     reordered: bool = False  # products and sums are taken in the order that costs the least
 
 

@@ -22,7 +22,7 @@ STRATEGIES = {
             *(("side_rows",), ("side_columns",), ("terms",), ("span",)),
         ),
     ),
-    "vectorization": Strategy("dram", (("warps",), ("side_warps",))),
+    "vectorization": Strategy("dram", (("warps",), ("side_warps",), ("assembly",))),
     "fusion": Strategy(
         "dram",
         (
@@ -68,7 +68,7 @@ def footprint(schedule: Schedule) -> int:
 def arithmetic(schedule: Schedule) -> tuple[object, ...]:
     """Schedules that agree on this round alike, so they tend to share a numeric fault."""
     choices = (schedule.scan_by_dot, schedule.exact_dots, schedule.two_trips, schedule.fp8_dots, schedule.reordered)
-    return schedule.lowering, *choices
+    return schedule.lowering, schedule.assembly, *choices
 
 
 def _stepped(

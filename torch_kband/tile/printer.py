@@ -213,6 +213,8 @@ class _Printer:
                 return f"tl.reshape({block}, {shape})" if len(args) > 3 else block
             case "reduce_by", (combiner, dim):
                 return f"tl.reduce({args[0]}, {dim}, {combiner.function.name})"
+            case "four_bytes", text:
+                return f'tl.inline_asm_elementwise("{text}", "=r,=r,r", [{args[0]}], tl.{value.dtype}, True, 4)'
             case "bitcast", _:
                 return f"{self._text(value.args[0], _ATOM)}.to(tl.{value.dtype}, bitcast=True)"
             case "gather", dim:

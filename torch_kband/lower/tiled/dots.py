@@ -4,23 +4,24 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from torch_kband.formula import build, integers, rewrite
-from torch_kband.formula.bounds import bounds
 from torch_kband.formula.nodes import Expr, Index, Load
 from torch_kband.lower.frame import FEATURE, ROW, Frame, Place, State, fixed_width, stored_type
+from torch_kband.lower.schedule import Schedule
 from torch_kband.lower.tiled import operands
 from torch_kband.lower.tiled.blocks import with_blocks
+from torch_kband.lower.tiled.small_integers import as_bfloat16
 from torch_kband.lower.tiled.stages import Dot
-from torch_kband.tile.builder import Builder, named
+from torch_kband.tile.builder import named
 from torch_kband.tile.program import Axis, Value
 
 _WARP = ROW - 1  # the rank of the axis along which warps share a product's terms
-# The bits of a number whose last bit is worth 1, and that number: in bfloat16, and in float32 with room for a sign.
-_SHORT_BASE, _BASE = (0x4300, 128), (0x4B400000, 1.5 * 2**23)
 
 Results = dict[Expr, Value]
 
 
-def products(frames: Sequence[Frame], dots: Sequence[Dot], axes: tuple[Axis, Axis], by_blocks: bool) -> list[Results]:
+def products(
+    frames: Sequence[Frame], dots: Sequence[Dot], axes: tuple[Axis, Axis], schedule: Schedule
+) -> list[Results]:
     """For each frame's tile. `axes` are those of the row and the column. Products of one length share a loop."""
     results: list[Results] = [{} for _ in frames]
 
@@ -29,12 +30,12 @@ def products(frames: Sequence[Frame], dots: Sequence[Dot], axes: tuple[Axis, Axi
 
     for _, group in groupby(sorted(dots, key=kind), kind):
         tasks = [(number, frame, dot) for dot in group for number, frame in enumerate(frames)]
-        for (number, _, dot), total in zip(tasks, _summed([task[1:] for task in tasks], axes, by_blocks)):
+        for (number, _, dot), total in zip(tasks, _summed([task[1:] for task in tasks], axes, schedule)):
             results[number][dot.result] = named(total, dot.result.name)
     return results
 
 
-def _summed(tasks: list[tuple[Frame, Dot]], axes: tuple[Axis, Axis], by_blocks: bool) -> list[Value]:
+def _summed(tasks: list[tuple[Frame, Dot]], axes: tuple[Axis, Axis], schedule: Schedule) -> list[Value]:
     writer, first = tasks[0][0].writer, tasks[0][1]
     tiles, axis = writer.tiles, Axis(FEATURE, "k", first.terms)
     warps = (Axis(_WARP, "w", first.warp.extent),) if first.warp else ()
@@ -45,7 +46,7 @@ def _summed(tasks: list[tuple[Frame, Dot]], axes: tuple[Axis, Axis], by_blocks: 
         for name, (frame, dot) in zip(names, tasks):
             frame = frame.at(first.step, Place(number)).at(first.index, terms)
             frame = frame.at(first.warp, Place(axis=warps[0])) if first.warp else frame
-            after[name] = _added(frame, dot, [(*warps, own) for own in axes], state.get(name), by_blocks)
+            after[name] = _added(frame, dot, [(*warps, own) for own in axes], state.get(name), schedule)
         return after
 
     if first.step.extent == 1:
@@ -56,11 +57,11 @@ def _summed(tasks: list[tuple[Frame, Dot]], axes: tuple[Axis, Axis], by_blocks: 
     return [tiles.reduce("sum", total, warps[0]) if warps else total for total in state.values()]
 
 
-def _added(frame: Frame, dot: Dot, kept: list[tuple[Axis, ...]], total: Value | None, by_blocks: bool) -> Value:
+def _added(frame: Frame, dot: Dot, kept: list[tuple[Axis, ...]], total: Value | None, schedule: Schedule) -> Value:
     """`kept` has each operand's axes, but for that of the terms."""
     tiles, axis, precision = frame.tiles, frame.axis(dot.index), dot.operands.precision
     sides = zip((dot.left, dot.right), kept)
-    left, right = (tiles.broadcast(_operand(frame, dot, side, own, by_blocks), (*own, axis)) for side, own in sides)
+    left, right = (tiles.broadcast(_operand(frame, dot, side, own, schedule), (*own, axis)) for side, own in sides)
 
     def onto(start: Value | None) -> Value:
         return tiles.dots(left, right, precision, start) if dot.warp else tiles.dot(left, right, axis, precision, start)
@@ -72,38 +73,24 @@ def _added(frame: Frame, dot: Dot, kept: list[tuple[Axis, ...]], total: Value | 
     return tiles("add", total, own) if total else own
 
 
-def _operand(frame: Frame, dot: Dot, side: Expr, own: tuple[Axis, ...], by_blocks: bool) -> Value:
+def _operand(frame: Frame, dot: Dot, side: Expr, own: tuple[Axis, ...], schedule: Schedule) -> Value:
     tiles, index = frame.tiles, dot.index
     dtype = stored_type(side) if isinstance(side, Load) and dot.operands is operands.EIGHT_BITS else dot.operands.dtype
     count, axis = operands.packing(side, index), frame.axis(index)
     if count == 1 or count == axis.size:
-        return _tile(with_blocks(frame, side, index) if by_blocks else frame, side, index, dtype)
+        return _tile(with_blocks(frame, side, index) if schedule.descriptors else frame, side, index, dtype, schedule)
     word, words = Index("q", index.extent // count), Axis(FEATURE, "q", axis.size // count)
     start = tiles("mul", frame.start_of(dot.step), words.size)
     frame = frame.at(word, fixed_width(frame.writer, word, words, start))
     fields = [rewrite.substitute(side, {index: integers.affine([(word, count)], n)}) for n in range(count)]
-    frame = with_blocks(frame, fields[0], word) if by_blocks else frame
-    return tiles.interleaved([tiles.broadcast(_tile(frame, x, word, dtype), (*own, words)) for x in fields], axis)
+    frame = with_blocks(frame, fields[0], word) if schedule.descriptors else frame
+    return tiles.interleaved(
+        [tiles.broadcast(_tile(frame, x, word, dtype, schedule), (*own, words)) for x in fields], axis
+    )
 
 
-def _tile(frame: Frame, side: Expr, index: Index, dtype: str) -> Value:
+def _tile(frame: Frame, side: Expr, index: Index, dtype: str, schedule: Schedule) -> Value:
     """With zeros past the index's end."""
-    tiles, whole = frame.tiles, operands.small_integer(side)
-    if whole is None or dtype != "bfloat16":
-        return tiles.cast(frame.padded(side, index, 0.0), dtype)
-    low, high = bounds(whole)
-    return _as_bfloat16(tiles, tiles.cast(frame.padded(whole, index, 0), "int32"), min(low, 0), max(high, 0))
-
-
-def _as_bfloat16(tiles: Builder, whole: Value, low: int, high: int) -> Value:
-    """Of integers that it holds exactly. The instructions that convert are several times slower than these."""
-
-    def read_as(value: Value, dtype: str) -> Value:
-        return tiles.make("bitcast", (value,), value.axes, dtype)
-
-    bits, base = _SHORT_BASE
-    if high - low < base:
-        raised = read_as(tiles.cast(tiles("add", whole, bits - low), "int16"), "bfloat16")
-        return tiles.make("sub", (raised, tiles.value(float(base - low))), raised.axes, "bfloat16")
-    single = tiles("sub", read_as(tiles("add", whole, _BASE[0]), "float32"), _BASE[1])
-    return read_as(tiles.cast(tiles("shift_right", read_as(single, "int32"), 16), "int16"), "bfloat16")
+    if dtype == "bfloat16" and (whole := operands.small_integer(side)):
+        return as_bfloat16(frame, whole, index, schedule.assembly)
+    return frame.tiles.cast(frame.padded(side, index, 0.0), dtype)

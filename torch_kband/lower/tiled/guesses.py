@@ -26,6 +26,7 @@ class Traits:
     itemsize: int  # of an operand on its way into the tensor cores
     is_reduced: bool
     has_eight_bit_floats: bool
+    has_bytes: bool  # of integers, in an operand
     can_be_reordered: bool
 
     @property
@@ -104,6 +105,7 @@ def choices(traits: Traits, card: Card | None) -> Mapping[str, tuple[Any, ...]]:
         found["programs"] = (0, *(n * card.multiprocessors for n in range(1, 5)))
     optional = {
         "warp_splits": traits.is_narrow,
+        "assembly": traits.has_bytes and card and card.has_descriptors,
         "span": traits.is_reduced,
         "descriptors": card and card.has_descriptors,
         "fp8_dots": traits.has_eight_bit_floats and card and card.has_fp8,

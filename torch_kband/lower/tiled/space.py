@@ -53,7 +53,9 @@ class TiledSpace(Drafting):
         precision = operands.operands_for(self._arithmetic(), main.left, main.right).precision
         sizes = (entries(main.rows), entries(main.columns), main.index.extent, _OPERAND_BYTES.get(precision, 8))
         is_reduced = self.is_reduced and not self.region.gradient
-        return guesses.Traits(*sizes, is_reduced, _has_eight_bit_floats(main), self._reordered != self.formula)
+        has_bytes = any(x.kind == "int" and x.precision.itemsize == 1 for x in main.left.loads() + main.right.loads())
+        kinds = (is_reduced, _has_eight_bit_floats(main), has_bytes)
+        return guesses.Traits(*sizes, *kinds, can_be_reordered=self._reordered != self.formula)
 
     def starts(self) -> list[Schedule]:
         return guesses.starts(self._traits, self._card)

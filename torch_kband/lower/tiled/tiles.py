@@ -87,7 +87,7 @@ class _Tile:
 
     def _products(self, frames: Sequence[Frame], start: Value) -> list[Results]:
         frames = [self._at_columns(frame, self.columns, start) for frame in frames]
-        results = products(frames, self.stage.dots, (self.rows, self.columns), self.schedule.descriptors)
+        results = products(frames, self.stage.dots, (self.rows, self.columns), self.schedule)
         if self.stage.row:
             return results
         # The vector was repeated to fill a tile, so all rows are equal.
