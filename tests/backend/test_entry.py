@@ -111,7 +111,7 @@ def test_a_kernel_that_fails_the_gate_is_not_used_and_the_loss_is_cached(interpr
             kernel = super().build(schedule)
             return type(kernel)(kernel.source.replace("0.25 *", "0.26 *"), kernel.launches)
 
-    monkeypatch.setattr("torch_kband.lower.derive.derive", Miscompiled)
+    monkeypatch.setattr("torch_kband.lower.derive.derive", lambda region, card=None: Miscompiled(region))
     monkeypatch.delenv("KBAND_STRICT")
     inputs = small(causal_linear)
     for cached in (False, True):

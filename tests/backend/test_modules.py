@@ -129,10 +129,11 @@ def test_attention_is_one_replaced_region(name, time, ungated):
     ungated.assert_outcomes("replaced")
 
 
-def test_ordinary_layers_are_no_region(ungated):
+def test_ordinary_layers_are_no_attention(ungated):
     model, x = perceptron(), tokens()
     assert_matches(ungated.compile(model)(x), model(x))
-    ungated.assert_outcomes()
+    ungated.assert_outcomes("replaced")
+    assert sum(step.name == "addmm" for step in ungated.requests[0].region.steps) == 1
 
 
 def test_buffers_and_parameters_may_change_after_the_compile(ungated):

@@ -109,6 +109,7 @@ def test_what_a_mask_hides_stays_out_of_the_gradient():
 
 def test_every_floating_operation_has_a_rule():
     others = {"lt", "le", "eq", "and", "or", "not", "nonnegative", "floordiv", "mod", "int", "where", "join"}
+    others |= {"bit_and", "bit_or", "bit_xor", "shift_left", "shift_right"}
     assert set(MEANING) - others == {*derivatives._RULES, *derivatives._FLAT}
 
 

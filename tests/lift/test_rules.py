@@ -142,8 +142,11 @@ LIFTED = [
 ]
 
 DECLINED = spellings("""
+    n & 5; n | 3; n ^ byte; ~byte; ~n; byte & 0xF0; byte >> 4; byte << 3; n >> 2; n[0] >> arange(4); (byte << 4) >> 4
+    F.nll_loss(a, byte.long() % 4); F.nll_loss(a, byte.long() % 4, w, ignore_index=1); F.nll_loss(w, at[0, 0])
+    F.cross_entropy(x, n[:, 0] % 3, reduction='none'); F.cross_entropy(x, n[:, 0] % 3, ignore_index=0, reduction='sum')
     x.sort().values; x.max(-1).indices; x.view(torch.int32); x // 2; x % 2; n // n; n // -2; n.sum(); n.cumsum(0)
-    torch.full((2,), 7).div(-2, rounding_mode='trunc'); torch.where(m, 3, 0) // 0; n & 1; 2 ** n; byte + byte
+    torch.full((2,), 7).div(-2, rounding_mode='trunc'); torch.where(m, 3, 0) // 0; n << n; n << 1; 2 ** n; byte + byte
     byte.cumprod(0); x.double().exp(); x[:0].sum(); x.round(decimals=1); x.norm(0); x.roll(1); x.half().to(torch.uint8)
     assigned(a, at, 0.0); assigned(x, (..., w > 0), y); torch.linspace(0, 9, 4, dtype=torch.long); torch.empty(2)
     x.to(torch.float8_e4m3fn).float(); torch.native_layer_norm(x, (4,), None, None, 1e-5)[1]

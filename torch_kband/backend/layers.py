@@ -25,6 +25,7 @@ from torch_kband.settings import Settings
 ROOM, THOROUGH_ROOM = (1.75, 10e-6), (1.03, 3e-6)
 WIDE_ENOUGH_TO_SAVE = 2**24  # entries of a product that `save_memory` keeps out of memory
 _MAX_OPERATIONS, _REACH = 64, 256  # of a region, and how far past its product it may end
+_BATCHED = frozenset({"bmm", "baddbmm"})
 _SCALINGS = frozenset({"mul", "div", "neg"})
 
 
@@ -56,8 +57,17 @@ def is_mixer(candidate: Candidate) -> bool:
     if candidate.problem:
         return False
     if candidate.unlifted:
-        return any(map(_is_product, candidate.members)) and any(x.problem for x in candidate.members)
+        kinds = {_is_product(x) for x in candidate.members if x.meaning.reduces}
+        return len(kinds) > 1 or any(x.problem or not _BATCHED.isdisjoint(_steps(x)) for x in candidate.members)
     return _terms(candidate.seed) <= MAX_FEATURES
+
+
+def looks_like_a_mixer(candidate: Candidate) -> bool:
+    """Also attention that is kept: its scores are normalised, or meet a call that does not lift, before a product."""
+    if not candidate.problem:
+        return is_mixer(candidate)
+    has_scores = any(x.meaning.reduces or x.problem for x in candidate.wide if not _is_product(x))
+    return has_scores and any(map(_is_product, candidate.results))
 
 
 def _terms(seed: Operation) -> int:

@@ -9,7 +9,7 @@ from torch_kband.backend.dynamic.members import replace_symbolic
 from torch_kband.backend.dynamic.size_reads import read_sizes_from_inputs
 from torch_kband.backend.examples import real_inputs
 from torch_kband.backend.extraction import extract, is_symbolic, region_of
-from torch_kband.backend.layers import is_mixer, with_layers
+from torch_kband.backend.layers import looks_like_a_mixer, with_layers
 from torch_kband.backend.ledger import Job, Ledger
 from torch_kband.backend.loops.stage import LoopStage
 from torch_kband.backend.operations import Operation, read_graph
@@ -39,7 +39,7 @@ def replace_regions(job: Job) -> list[RegionReport]:
         operations = read_graph(job.module.graph)
         candidates = with_unlifted(operations, find_candidates(operations))
         candidates = with_running(operations, candidates, MIN_ELEMENTS, job.settings.interpret)
-        takes_all = _takes_all_layers(job, bool(ledger.reports) or any(map(is_mixer, candidates)))
+        takes_all = _takes_all_layers(job, bool(ledger.reports) or any(map(looks_like_a_mixer, candidates)))
         candidates = with_layers(operations, candidates, job.settings, MIN_ELEMENTS, takes_all)
         for candidate in candidates:
             leave_out_lookups(candidate, operations)

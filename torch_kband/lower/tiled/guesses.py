@@ -12,7 +12,7 @@ SHORT = 256  # terms, up to which a block of rows stays on chip while the column
 
 _PLAIN = Schedule("tiled", rows=128, columns=128, warps=4, splits=8, hoist=True)
 _WIDE = replace(_PLAIN, columns=256, warps=8)
-_NARROW = Schedule("tiled", rows=64, columns=64, terms=128, stages=5)
+_NARROW = Schedule("tiled", rows=32, columns=64, terms=128, warps=2, stages=5)
 _SMALLEST_CARD = 99 << 10  # shared memory, for when no card is known
 
 
@@ -46,34 +46,34 @@ def starts(traits: Traits, card: Card | None) -> list[Schedule]:
 
 def _shapes(traits: Traits, card: Card | None) -> Iterator[Schedule]:
     blocks = bool(card and card.has_descriptors)
-    if traits.is_reduced and traits.terms <= SHORT:
-        for rows, columns, warps in ((128, 128, 4), (128, 64, 4), (64, 128, 4), (128, 128, 8), (256, 64, 8)):
-            for span in (4096 // columns, 2048 // columns):
-                shape = replace(_PLAIN, rows=rows, columns=columns, warps=warps, span=span)
-                yield replace(shape, terms=SHORT, descriptors=blocks)
+    if traits.is_reduced and traits.terms <= SHORT:  # two stages leave room for a second program beside each
+        for rows, columns, warps in ((128, 128, 8), (128, 128, 4), (256, 64, 8), (128, 64, 4)):
+            shape = replace(_PLAIN, rows=rows, columns=columns, warps=warps, terms=SHORT, stages=2, span=32)
+            yield from (replace(shape, descriptors=blocks), shape)
     elif traits.is_narrow:
-        for rows, terms, splits in ((64, 128, 1), (64, 256, 1), (32, 256, 1), (32, 128, 1), (64, 128, 2), (64, 128, 4)):
-            yield replace(_NARROW, rows=rows, terms=terms, splits=splits, warps=min(rows // 16, 4))
-        yield from [replace(_NARROW, descriptors=True, stages=8)] if blocks else []
+        shape = replace(_NARROW, assembly=blocks and traits.has_bytes)
+        yield shape
+        for rows, warps, stages in ((32, 4, 4), (32, 8, 2), (16, 4, 4), (64, 8, 2)):
+            yield replace(shape, rows=rows, warps=warps, stages=stages, warp_splits=True)
+        yield from (replace(shape, terms=256), replace(shape, rows=64, warps=4), replace(shape, splits=4), _NARROW)
     else:
         if card and blocks:
             lasting = replace(_WIDE, descriptors=True, programs=card.multiprocessors)
             yield replace(lasting, flatten=True, halves=True, stages=4)
             yield replace(lasting, flatten=True)
-            yield replace(lasting, halves=True, stages=4)
+            yield replace(lasting, halves=True, stages=4, group=16)
             yield lasting
             yield replace(_PLAIN, descriptors=True, programs=2 * card.multiprocessors, halves=True)
         yield from (_PLAIN, _WIDE, replace(_PLAIN, rows=64, stages=4))
 
 
 def _eight_bit_shapes(card: Card) -> Iterator[Schedule]:
-    """Small tiles, so that one program's scaling overlaps another's products."""
-    shape = replace(_PLAIN, rows=64, terms=128, fp8_dots=True, descriptors=card.has_descriptors)
-    yield replace(shape, programs=3 * card.multiprocessors, halves=True, stages=2, max_registers=168)
-    yield replace(shape, programs=3 * card.multiprocessors, halves=True, max_registers=168)
-    yield replace(shape, programs=2 * card.multiprocessors, stages=4)
-    yield shape
-    yield replace(shape, rows=128, warps=8, programs=card.multiprocessors, stages=4)
+    """Several programs fit a multiprocessor, so that one's scaling overlaps another's products."""
+    shape = replace(_PLAIN, terms=128, group=16, fp8_dots=True, two_blocks=True)
+    for blocks in dict.fromkeys((False, card.has_descriptors)):
+        yield replace(shape, descriptors=blocks)
+        yield replace(shape, descriptors=blocks, programs=2 * card.multiprocessors)
+    yield replace(shape, rows=64, two_blocks=False, max_registers=168, group=32)
 
 
 def _fitting(start: Schedule, traits: Traits, card: Card | None) -> Schedule:
