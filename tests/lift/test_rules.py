@@ -138,13 +138,13 @@ LIFTED = [
     aten._safe_softmax(p.tril(-1).log(), -1); F.scaled_dot_product_attention(x, p, x, is_causal=True)
     x.cumsum(-1); x.cumprod(1); m.cumsum(0); m.cumprod(1); y.cumsum(1); x.flip(-1).cumsum(-1).flip(-1); byte.cumsum(0)
     x.cumsum(-1).cumsum(-1)[..., 1:].sum(-1); w[m.sum(0)]; (w[m.sum(0)] * a).sum(-1); a.cumsum(0)[m.sum(0)].amax(0)
+    n & 5; n | 3; n ^ byte; ~byte; ~n; byte & 0xF0; byte >> 4; byte << 3; n >> 2; n[0] >> arange(4); (byte << 4) >> 4
+    F.nll_loss(a, byte.long() % 4); F.nll_loss(a, byte.long() % 4, w, ignore_index=1); F.nll_loss(w, at[0, 0])
+    F.cross_entropy(x, n[:, 0] % 3, reduction='none'); F.cross_entropy(x, n[:, 0] % 3, ignore_index=0, reduction='sum')
     """),
 ]
 
 DECLINED = spellings("""
-    n & 5; n | 3; n ^ byte; ~byte; ~n; byte & 0xF0; byte >> 4; byte << 3; n >> 2; n[0] >> arange(4); (byte << 4) >> 4
-    F.nll_loss(a, byte.long() % 4); F.nll_loss(a, byte.long() % 4, w, ignore_index=1); F.nll_loss(w, at[0, 0])
-    F.cross_entropy(x, n[:, 0] % 3, reduction='none'); F.cross_entropy(x, n[:, 0] % 3, ignore_index=0, reduction='sum')
     x.sort().values; x.max(-1).indices; x.view(torch.int32); x // 2; x % 2; n // n; n // -2; n.sum(); n.cumsum(0)
     torch.full((2,), 7).div(-2, rounding_mode='trunc'); torch.where(m, 3, 0) // 0; n << n; n << 1; 2 ** n; byte + byte
     byte.cumprod(0); x.double().exp(); x[:0].sum(); x.round(decimals=1); x.norm(0); x.roll(1); x.half().to(torch.uint8)
