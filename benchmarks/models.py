@@ -93,6 +93,8 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Cell]:
     for key, call in calls.items():
         with recording_failure(cells[key]):
             cells[key]["first_seconds"] = timing.timed(call)[1]
+            if options.prefill:
+                call()  # RWKV rescales its weights in its first call, so the second compiles again
             results[key] = timing.measure_once(call, cells[key], options.device)
             if cells[key]["call_ms"]["median"] < 1e3 * _SLOW_SECONDS:
                 quick[key] = call

@@ -189,11 +189,16 @@ def test_the_model_runs_on_a_kernel_whatever_is_wrong_with_the_cache(searched, s
 
 @pytest.mark.gpu
 def test_on_a_gpu_a_kernel_from_another_driver_is_raced_again(on_gpu, ship, work, tmp_path, monkeypatch):
+    def windowed(q, k, v):  # which wins by far, also on a busy card
+        return (q @ k.mT).sigmoid().tril().triu(-64) @ v
+
     def both(**options):
-        return attention(16384, True, "cuda", **options), loop_of_any_length(300, "cuda", **options)
+        inputs = [torch.randn(16384, 16, device="cuda", requires_grad=True) for _ in range(3)]
+        return run(windowed, inputs, **options), loop_of_any_length(300, "cuda", **options)
 
     monkeypatch.setattr(sized_search, "LEAST_ENTRIES", 0)
     first = both(cache_dir=tmp_path / "theirs")
+    assert [x.status for x in first] == ["replaced"] * 2, [x.reason for x in first]
     ship(Store(tmp_path / "theirs").records(), driver="1.0")
     work.clear()
     assert sources(*(again := both(search=False))) == sources(*first) and None not in sources(*first)

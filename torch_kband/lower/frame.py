@@ -238,6 +238,10 @@ class Frame:
         return tiles("add", pointer, within_tile), tiles.all_of(*valid, *map(self, in_range))
 
     def _load(self, load: Load) -> Value:
+        return self.widened(self.fetch(load), load)
+
+    def fetch(self, load: Load) -> Value:
+        """As stored. Nothing waits for it until it is used."""
         pointer, mask = self._address(load)
         value = self.tiles.load(pointer, stored_type(load), mask)
         indices = (index.name for position in load.indices for index in sorted(position.free, key=lambda x: x.name))
@@ -246,7 +250,7 @@ class Frame:
         )
         if value.hint == load.tensor.name:
             value.hint += "_value"
-        return self.widened(value, load)
+        return value
 
     def widened(self, value: Value, load: Load) -> Value:
         """A stored tile, in the type that it is computed with."""

@@ -41,20 +41,29 @@ def _summed(tasks: list[tuple[Frame, Dot]], axes: tuple[Axis, Axis], schedule: S
     warps = (Axis(_WARP, "w", first.warp.extent),) if first.warp else ()
     names = [f"sum{number}" for number in range(len(tasks))]
 
+    frames = [frame.at(first.warp, Place(axis=warps[0])) if first.warp else frame for frame, _ in tasks]
+    # Triton does not pipeline loads as narrow as an input's scales, so each step asks for those of the next.
+    scales = [(n, x) for n, (_, dot) in enumerate(tasks) for x in dot.scale.loads() if not x.tensor.is_buffer]
+    ahead = {f"scale{count}": pair for count, pair in enumerate(scales) if first.step in pair[1].free}
+
+    def fetched(number: Value) -> State:
+        return {name: frames[n].at(first.step, Place(number)).fetch(load) for name, (n, load) in ahead.items()}
+
     def step(number: Value, state: State) -> State:
-        terms, after = fixed_width(writer, first.index, axis, named(tiles("mul", number, axis.size), "k0")), {}
-        for name, (frame, dot) in zip(names, tasks):
-            frame = frame.at(first.step, Place(number)).at(first.index, terms)
-            frame = frame.at(first.warp, Place(axis=warps[0])) if first.warp else frame
-            after[name] = _added(frame, dot, [(*warps, own) for own in axes], state.get(name), schedule)
+        terms = fixed_width(writer, first.index, axis, named(tiles("mul", number, axis.size), "k0"))
+        after = fetched(tiles("minimum", tiles("add", number, 1), first.step.extent - 1))
+        for own, (name, frame, (_, dot)) in enumerate(zip(names, frames, tasks)):
+            known: Results = {x: frame.widened(state[key], x) for key, (n, x) in ahead.items() if n == own}
+            frame = frame.at(first.step, Place(number)).at(first.index, terms).knowing(known)
+            after[name] = _added(frame, dot, [(*warps, x) for x in axes], state.get(name), schedule)
         return after
 
     if first.step.extent == 1:
-        state = step(tiles.value(0), {})
+        state = step(tiles.value(0), fetched(tiles.value(0)))
     else:
         zeros = dict.fromkeys(names, tiles.broadcast(0.0, (*warps, *sorted(axes))))
-        state = tiles.loop("step", (0, first.step.extent, 1), zeros, step, first.step.extent)
-    return [tiles.reduce("sum", total, warps[0]) if warps else total for total in state.values()]
+        state = tiles.loop("step", (0, first.step.extent, 1), zeros | fetched(tiles.value(0)), step, first.step.extent)
+    return [tiles.reduce("sum", state[name], warps[0]) if warps else state[name] for name in names]
 
 
 def _added(frame: Frame, dot: Dot, kept: list[tuple[Axis, ...]], total: Value | None, schedule: Schedule) -> Value:

@@ -52,8 +52,8 @@ def _shapes(traits: Traits, card: Card | None) -> Iterator[Schedule]:
             yield from (replace(shape, descriptors=blocks), shape)
     elif traits.is_narrow:
         shape = replace(_NARROW, assembly=blocks and traits.has_bytes)
-        yield shape
-        for rows, warps, stages in ((32, 4, 4), (32, 8, 2), (16, 4, 4), (64, 8, 2)):
+        yield from (shape, replace(shape, stages=8))
+        for rows, warps, stages in ((16, 2, 4), (32, 2, 4), (16, 4, 3), (32, 4, 3)):
             yield replace(shape, rows=rows, warps=warps, stages=stages, warp_splits=True)
         yield from (replace(shape, terms=256), replace(shape, rows=64, warps=4), replace(shape, splits=4), _NARROW)
     else:
@@ -70,9 +70,8 @@ def _shapes(traits: Traits, card: Card | None) -> Iterator[Schedule]:
 def _eight_bit_shapes(card: Card) -> Iterator[Schedule]:
     """Several programs fit a multiprocessor, so that one's scaling overlaps another's products."""
     shape = replace(_PLAIN, terms=128, group=16, fp8_dots=True, two_blocks=True)
-    for blocks in dict.fromkeys((False, card.has_descriptors)):
-        yield replace(shape, descriptors=blocks)
-        yield replace(shape, descriptors=blocks, programs=2 * card.multiprocessors)
+    yield replace(shape, descriptors=card.has_descriptors, programs=2 * card.multiprocessors)
+    yield replace(shape, halves=True, group=32)
     yield replace(shape, rows=64, two_blocks=False, max_registers=168, group=32)
 
 

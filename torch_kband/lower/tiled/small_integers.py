@@ -29,7 +29,7 @@ def as_bfloat16(frame: Frame, whole: Expr, index: Index, by_assembly: bool) -> V
     tiles, (terms, offset) = frame.tiles, integers.linear_parts(whole)
     field = _field(*terms) if by_assembly and [*terms.values()] == [1] and not frame.places[index].valid else None
     if field and (text := _assembly(field, offset)):
-        stored = frame(field.byte).args[0]
+        stored = frame.fetch(field.byte)
         return tiles.make("four_bytes", (stored,), stored.axes, "bfloat16", text)
     raised = _read_as(tiles, tiles("add", tiles.cast(frame.padded(whole, index, 0), "int32"), _BASE[0]), "float32")
     upper = tiles("shift_right", _read_as(tiles, tiles("sub", raised, _BASE[1]), "int32"), 16)

@@ -69,6 +69,8 @@ class _Tile:
         if stage.sweeps:
             self._reduce(frames[0].at(stage.segment, Place(segment)), start)
         else:
+            if stage.shape.turned and not self.schedule.programs:
+                self._fetch_vectors(self._at_columns(frames[0], self.columns, start))
             for here, results in zip(frames, self._products(frames, start)):
                 self._store(here, start, results)
 
@@ -81,6 +83,12 @@ class _Tile:
         height = tiles("minimum", tiles("sub", rows, first), group) if rows % group else group
         within = tiles("mod", number, group * columns)
         return tiles("add", first, tiles("mod", within, height)), tiles("floordiv", within, height)
+
+    def _fetch_vectors(self, frame: Frame) -> None:
+        """Those of the epilogue, such as a bias. A short program should not wait for them at its end."""
+        for load in (load for output in self.stage.outputs for load in output.value.loads()):
+            if len(frame.axes(load.free)) < 2:
+                frame.fetch(load)
 
     def _at_columns(self, frame: Frame, axis: Axis, start: Value) -> Frame:
         return frame.at(self.stage.column, fixed_width(frame.writer, self.stage.column, axis, start, self.columns.size))
