@@ -6,7 +6,7 @@ import torch
 from tests.gradient_checks import gradient_of
 from tests.measure.test_gradients import gated_case
 from torch_kband.kernel.plan import Kernel
-from torch_kband.measure.protocol import LOWER_BOUND, Baseline, GateError, Task
+from torch_kband.measure.protocol import LOWER_BOUND, UNRACED, Baseline, GateError, Task
 from torch_kband.measure.rivals import Inductor, UnrolledInductor
 
 CPU = torch.device("cpu")
@@ -83,3 +83,17 @@ def test_a_disturbed_race_against_the_bound_goes_by_gpu_time():
     rival = UnrolledInductor(Task(gated_case(20)[0], CPU), examiner(6.0, on_gpu=1.0), None, 1)
     verdict = rival.race(Kernel("", ()))
     assert (verdict.wins, verdict.milliseconds, verdict.baseline) == (True, 1, LOWER_BOUND)
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "changes", "wins"),
+    [
+        (4.99, {}, True),
+        (4.99, {"is_close": True}, False),
+        (4.9, {"is_close": True}, True),
+        (9.0, {"is_close": True, "inductor_options": ((UNRACED, True),)}, True),
+    ],
+)
+def test_a_close_race_needs_a_margin_and_saving_memory_needs_no_win(milliseconds, changes, wins):
+    task = Task(gradient_of(torch.sin, [torch.ones(4)]).forward, CPU, **changes)
+    assert Inductor(task, examiner(milliseconds), lambda region: inductor(), 1.0).race(Kernel("", ())).wins == wins
