@@ -53,9 +53,8 @@ def merged(expr: Expr) -> Expr:
     """x @ a + c * (x @ b) as x @ (a + c * b), wherever that gives no larger operand."""
 
     def rule(node: Expr, visit: rewrite.Visit) -> Expr | None:
-        if not _is_addition(node):
+        if not _is_addition(node) or len(terms := rewrite.terms(node)) > _MOST_TERMS:
             return None
-        terms = rewrite.terms(node)
         for first, second in combinations(range(len(terms)), 2):
             if joined := _joined(terms[first], terms[second]):
                 terms[first] = joined

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import combinations
 from math import prod
 
@@ -52,6 +53,7 @@ def parts_of(body: Expr) -> list[Expr]:
     return parts
 
 
+@lru_cache(1024)
 def product_of(node: Expr) -> Product | None:
     """With the most rows and columns that it can be given."""
     if not (isinstance(node, Reduce) and node.op == "sum"):
@@ -63,10 +65,15 @@ def product_of(node: Expr) -> Product | None:
 
 
 def sides_of(fold: Fold, index: Index, row: Index | None, column: Index) -> Product | None:
-    """A factor of neither side, such as a gain for each term, goes where it costs the fewest multiplications."""
+    """Where it can, a mask stays with what it hides, which may be NaN."""
     if not isinstance(fold, Reduce) or fold.op != "sum":
         return None
-    parts = parts_of(rewrite.opened(fold, index)[1])
+    body = rewrite.opened(fold, index)[1]
+    return _dealt(rewrite.factors(body), index, row, column) or _dealt(parts_of(body), index, row, column)
+
+
+def _dealt(parts: list[Expr], index: Index, row: Index | None, column: Index) -> Product | None:
+    """A factor of neither side, such as a gain for each term, goes where it costs the fewest multiplications."""
     left = [part for part in parts if (row in part.free if row else column not in part.free)]
     sides = [left, [part for part in parts if column in part.free]]
     if set(left) & set(sides[1]) or not all(any(index in part.free for part in side) for side in sides):

@@ -26,16 +26,17 @@ class Buffers:
         self._draft.add_buffer(tensor, [*map(str, padded)])
         return Load(tensor, tuple(indices), dtype)
 
-    def holding(self, value: Expr, dtype: torch.dtype) -> Expr | None:
-        names = _plain_names(value)
+    def holding(self, value: Expr, dtype: torch.dtype, slab: Index | None) -> Expr | None:
+        names = _plain_names(value, slab)
         known = self._known.get((rewrite.substitute(value, names), dtype))
         return known and rewrite.substitute(known, {plain: own for own, plain in names.items()})
 
-    def note(self, value: Expr, place: Load) -> None:
-        names = _plain_names(value)
+    def note(self, value: Expr, place: Load, slab: Index | None) -> None:
+        names = _plain_names(value, slab)
         self._known[rewrite.substitute(value, names), place.precision] = rewrite.substitute(place, names)
 
 
-def _plain_names(value: Expr) -> dict[Index, Index]:
-    indices = (node for node in value.walk() if isinstance(node, Index) and node in value.free)
+def _plain_names(value: Expr, slab: Index | None) -> dict[Index, Index]:
+    """The slab keeps its own, since each turn overwrites the buffer and no later stage may read it."""
+    indices = (node for node in value.walk() if isinstance(node, Index) and node in value.free - {slab})
     return {index: Index(f"c{number}", index.extent) for number, index in enumerate(indices)}

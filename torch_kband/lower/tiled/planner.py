@@ -66,13 +66,13 @@ class _Planner:
         """Where each value is, once stages have stored those that no buffer holds yet."""
         places, outputs = dict[Expr, Expr](), []
         for value in values:
-            if not (place := self.buffers.holding(value, dtype)):
+            if not (place := self.buffers.holding(value, dtype, self.slab)):
                 order = sorted(outermost_first(self._own(value), value), key=lambda index: index is last)
                 outputs.append(Output(place := self.buffers.new("stored", order, dtype), value))
             places[value] = place
         self.store(outputs)
         for output in outputs:
-            self.buffers.note(output.value, output.target)
+            self.buffers.note(output.value, output.target, self.slab)
         return places
 
     def _loading(self, exprs: Sequence[Expr], stays: Callable[[Fold], object]) -> list[Expr]:
