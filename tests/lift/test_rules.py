@@ -124,7 +124,7 @@ LIFTED = [
     x.addcmul(y, p, value=2); x.addcdiv(y, p); n.addcmul(n, n, value=-2); odd.nan_to_num(1, 2, 3)
     x.clone().add_(n, alpha=2); x.clone().div_(2).exp_().clamp_(max=1); x.clone().gt_(0); n.clone().logical_not_()
     x.clone().masked_fill_(m, 0).tril_(); m.clone().__ior__(x[0] > 0); x.clone().pow_(2); x.clone().cumsum_(1)
-    x @ a; x @ x.mT; a @ w; w @ w; y @ y.T; y.T @ y; torch.addmm(w, a, a, beta=2, alpha=-1)
+    w @ a; x @ a; x @ x.mT; a @ w; w @ w; y @ y.T; y.T @ y; torch.addmm(w, a, a, beta=2, alpha=-1)
     torch.baddbmm(s * inf, x, x.mT, beta=0); torch.einsum('abc,bd,ce->ade', x, y, a)
     x.sum(); x.sum(-1); x.sum((2, 0), True); y.sum(1); s.sum(0); m.sum(0); x.mean((-1, -2)); y.expand(3, 5).sum(1)
     m.long().sum(); byte.sum(); (x * 3).clamp(-2, 2).sum(0); torch.stack([s, -s]).sum(dtype=torch.bool)
@@ -139,6 +139,8 @@ LIFTED = [
     x.cumsum(-1); x.cumprod(1); m.cumsum(0); m.cumprod(1); y.cumsum(1); x.flip(-1).cumsum(-1).flip(-1); byte.cumsum(0)
     x.cumsum(-1).cumsum(-1)[..., 1:].sum(-1); w[m.sum(0)]; (w[m.sum(0)] * a).sum(-1); a.cumsum(0)[m.sum(0)].amax(0)
     n & 5; n | 3; n ^ byte; ~byte; ~n; byte & 0xF0; byte >> 4; byte << 3; n >> 2; n[0] >> arange(4); (byte << 4) >> 4
+    byte + byte; byte - 8; -byte; byte.to(torch.int8) - 8; (n * 99).to(torch.int8).abs(); byte.short() * 300; n >> n * 6
+    byte >> byte % 12; byte.to(torch.int8) >> n.to(torch.int8); byte.int() * 2**24 >> 28; n.int() * 2**28 & -16
     F.nll_loss(a, byte.long() % 4); F.nll_loss(a, byte.long() % 4, w, ignore_index=1); F.nll_loss(w, at[0, 0])
     F.cross_entropy(x, n[:, 0] % 3, reduction='none'); F.cross_entropy(x, n[:, 0] % 3, ignore_index=0, reduction='sum')
     """),
@@ -146,8 +148,9 @@ LIFTED = [
 
 DECLINED = spellings("""
     x.sort().values; x.max(-1).indices; x.view(torch.int32); x // 2; x % 2; n // n; n // -2; n.sum(); n.cumsum(0)
-    torch.full((2,), 7).div(-2, rounding_mode='trunc'); torch.where(m, 3, 0) // 0; n << n; n << 1; 2 ** n; byte + byte
-    byte.cumprod(0); x.double().exp(); x[:0].sum(); x.round(decimals=1); x.norm(0); x.roll(1); x.half().to(torch.uint8)
+    torch.full((2,), 7).div(-2, rounding_mode='trunc'); torch.where(m, 3, 0) // 0; n << n; n << 1; 2 ** n
+    arange(200, dtype=torch.uint8) * 2; x.double().exp(); x[:0].sum(); x.round(decimals=1); x.norm(0); x.roll(1)
+    x.half().to(torch.uint8); byte.cumprod(0)
     assigned(a, at, 0.0); assigned(x, (..., w > 0), y); torch.linspace(0, 9, 4, dtype=torch.long); torch.empty(2)
     x.to(torch.float8_e4m3fn).float(); torch.native_layer_norm(x, (4,), None, None, 1e-5)[1]
 """)

@@ -45,7 +45,9 @@ class Layer:
             y = self.epilogue(y)
         results = [self.ending(y) for _ in range(rng.choice((1, 1, 1, 2)))]
         names = ", ".join(f"a{n}" for n in range(len(self.inputs)))
-        self.source = "\n    ".join([f"def layer({names}):", *self.lines, f"return {', '.join(dict.fromkeys(results))}"])
+        self.source = "\n    ".join(
+            [f"def layer({names}):", *self.lines, f"return {', '.join(dict.fromkeys(results))}"]
+        )
         exec(self.source, scope := {"torch": torch, "F": F})
         self.function = scope["layer"]
 

@@ -97,6 +97,25 @@ def test_a_chain_is_one_region_only_where_another_order_is_cheaper():
     assert not searched(found(chain, large((64, 4096), (4096, 4096), (4096, 4096)), thorough=True))
 
 
+def test_a_product_that_each_result_reads_twice_has_no_room():
+    def rotary(x, w, cos, sin):
+        y = F.linear(x, w).unflatten(-1, (-1, 128))
+        return y * cos + torch.cat([-y[..., 64:], y[..., :64]], -1) * sin
+
+    assert not found(rotary, large((8192, 4096), (4096, 4096), (8192, 1, 128), (8192, 1, 128)), thorough=True)
+
+
+def test_equal_layers_that_are_passed_over_take_one_line_of_the_report():
+    def stack(x, *weights):
+        for w in weights:
+            x = F.gelu(F.linear(x, w))
+        return x
+
+    inputs = large((8192, 1024), *[(1024, 1024)] * 3)
+    assert len(found(stack, inputs)) == 1
+    assert len(searched(found(stack, inputs, thorough=True))) == 3
+
+
 def test_training_recomputes_so_it_is_searched_only_to_save_memory():
     def loss(x, w):
         return F.linear(x, w).float().logsumexp(-1)

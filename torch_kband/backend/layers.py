@@ -4,6 +4,7 @@ Inductor fuses such work with its neighbours for free. So it joins a region only
 its own, and a race for the region then tells how the whole graph fares.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import cache
 
@@ -34,10 +35,10 @@ def with_layers(
 ) -> list[Candidate]:
     """In the graph's order. `takes_all` is for the interpreter, which has no roofline."""
     finder = _Finder(operations, {x for candidate in candidates if is_mixer(candidate) for x in candidate.members})
-    found, lines = [], [x.node.meta.get("stack_trace") for x in finder.products]
-    for seed, line in reversed(list(zip(finder.products, lines))):  # the last of a chain finds the others
+    found, copies = [], Counter(map(_line, finder.products))
+    for seed in reversed(finder.products):  # the last of a chain finds the others
         is_large = max(x.elements for x in (seed, *seed.operands)) >= min_elements
-        if seed in finder.claimed or not (is_large or takes_all) or lines.count(line) > MAX_COPIES:
+        if seed in finder.claimed or not (is_large or takes_all) or copies[_line(seed)] > MAX_COPIES:
             continue
         if (layer := finder.layer(seed)) and _is_wanted(*layer, settings, takes_all):
             finder.claimed.update(x for x in layer[0].members if not (x.needs_no_data or x.base))
@@ -49,7 +50,9 @@ def with_layers(
             candidate.unlifted = (
                 f"a dot product of {_terms(candidate.seed)} terms is longer than the limit of {MAX_FEATURES}"
             )
-    return sorted(left + found, key=lambda candidate: candidate.seed.position)
+    # Of equal layers that are passed over, the report shows the first.
+    shown = {(_line(x.seed), str(x.passed_over)) if x.passed_over else id(x): x for x in found}
+    return sorted([*left, *shown.values()], key=lambda candidate: candidate.seed.position)
 
 
 def is_mixer(candidate: Candidate) -> bool:
@@ -70,6 +73,10 @@ def looks_like_a_mixer(candidate: Candidate) -> bool:
     return has_scores and any(map(_is_product, candidate.results))
 
 
+def _line(operation: Operation) -> str | None:
+    return operation.node.meta.get("stack_trace")
+
+
 def _terms(seed: Operation) -> int:
     element = seed.meaning.element
     return max(fold.index.extent for fold in outer_folds(element)) if element and _is_product(seed) else 0
@@ -86,12 +93,13 @@ def _is_wanted(layer: Candidate, room: Room, settings: Settings, takes_all: bool
     layer.saves_memory = settings.save_memory and is_reduced
     if takes_all:
         return not is_symbolic(layer) and sum(not x.base for x in layer.members) > 1
-    if is_symbolic(layer):
+    if not (layer.saves_memory or settings.thorough or has(ROOM)):
+        needs = 'mode="max-autotune"' + " with dynamic=False" * is_symbolic(layer)
+        detail = f"by the roofline it can gain {room.ratio:.2f}x, which only {needs} searches for"
+        layer.passed_over = Kept(Cause.LITTLE_ROOM, detail)
+    elif is_symbolic(layer):
         detail = "a layer's lead holds for one shape only; dynamic=False gets a kernel for each"
         layer.passed_over = Kept(Cause.DYNAMIC_SHAPES, detail)
-    elif not (layer.saves_memory or settings.thorough or has(ROOM)):
-        detail = f'by the roofline it can gain {room.ratio:.2f}x, which only mode="max-autotune" searches for'
-        layer.passed_over = Kept(Cause.LITTLE_ROOM, detail)
     return layer.saves_memory or has(THOROUGH_ROOM)
 
 

@@ -89,9 +89,8 @@ def eager_operator_of(region: Region, gradient: Gradient | None, device: torch.d
 def _forward(halves: Halves, attempt: Attempt, region: Region) -> Operator:
     """Dynamo compiles again when the setting changes. No backward kernel with atomics passes the gate."""
     operator, report = halves.kernel(attempt, region), attempt.report
-    if (
-        not attempt.saves_memory and report.milliseconds and report.best_milliseconds != report.milliseconds
-    ):  # it was cached to save memory
+    is_slower = report.milliseconds != report.best_milliseconds  # as one that was cached to save memory may be
+    if report.milliseconds and is_slower and not attempt.saves_memory:
         times = f"{report.milliseconds:.3g} ms against {report.baseline_milliseconds:.3g} ms"
         raise Kept(Cause.SLOWER, f"the best kernel takes {times} for {report.baseline}")
     if torch.are_deterministic_algorithms_enabled() and attempt.kernel and uses_atomics(attempt.kernel):

@@ -9,7 +9,7 @@ import torch
 
 from torch_kband.formula import algebra
 from torch_kband.formula.nodes import Expr, Op
-from torch_kband.formula.products import outer_folds
+from torch_kband.formula.products import entries, outer_folds, product_of
 from torch_kband.lift.lifter import lift
 from torch_kband.region.graph import EIGHT_BIT_FLOATS, PRODUCTS, Region, Step
 
@@ -39,14 +39,15 @@ class Room:
 def room_in(region: Region, gradients: int) -> Room:
     """`gradients` is how many operands of a product need one. Raises `Unsupported` if the region does not lift."""
     formula, products = lift(region), [step for step in region.steps if step.name in PRODUCTS]
-    values = [output.value for output in formula]
-    share = algebra.cost(*(x.value for x in algebra.reordered(formula))) / max(algebra.cost(*values), 1)
+    values, best = ([output.value for output in x] for x in (formula, algebra.reordered(formula)))
+    share = algebra.cost(*best) / max(algebra.cost(*values), 1)
     theirs, ours = _rates(region, products[0])
     seconds = sum(max(_flops(region, x) / theirs, _bytes(region, x) / _BYTES_A_SECOND) for x in products)
     # A kernel's backward pass computes the products again, for each gradient.
     passes = 1 + gradients * (1 if all(map(_is_linear, values)) else 2)
     traffic = _traffic_beside(region) * (_GRADIENT_TRAFFIC if gradients else 1)
-    least = max(share * region.product_flops / ours, region.stored_bytes / _BYTES_A_SECOND)
+    flops = max(share * region.product_flops, *map(_flops_of_entries, best))
+    least = max(flops / ours, region.stored_bytes / _BYTES_A_SECOND)
     return Room((1 + gradients) * seconds + traffic / _BYTES_A_SECOND, passes * least, share < 1)
 
 
@@ -60,6 +61,11 @@ def _rates(region: Region, product: Step) -> tuple[float, float]:
 
 def _flops(region: Region, product: Step) -> int:
     return 2 * torch.Size(product.results[0].shape).numel() * region.specs[[*product.refs()][-2].number].shape[-1]
+
+
+def _flops_of_entries(value: Expr) -> int:
+    """A tile computes a product once for each place that it is read at, as a rotary embedding reads two."""
+    return sum(2 * entries(fold.free) * fold.index.extent for fold in outer_folds(value) if product_of(fold))
 
 
 def _bytes(region: Region, product: Step) -> int:

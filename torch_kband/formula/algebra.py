@@ -4,14 +4,14 @@ One exchange reorders a chain of products, or pushes a sum through a product. Sc
 """
 
 from collections.abc import Iterator
-from itertools import combinations, product
+from itertools import combinations, islice, product
 
 from torch_kband.formula import build, rewrite
 from torch_kband.formula.nodes import Expr, Fold, Formula, Index, Load, Op, Output, Reduce
 from torch_kband.formula.products import entries, outer_folds, parts_of, product_of
 
 _MOST_TERMS = 16
-_MOST_SUMS = 24  # in a formula that is still reordered
+_MOST_NODES = 600  # of all the orders that are tried for one output, which bounds the time
 _WORTH = 0.998  # of the cost before a move
 _MOVED_ENTRY = 128  # what it costs to read or write one, in multiplications
 
@@ -66,8 +66,10 @@ def merged(expr: Expr) -> Expr:
 
 
 def _cheapest(expr: Expr) -> Expr:
-    while sum(isinstance(node, Fold) for node in expr.walk()) <= _MOST_SUMS:
-        moves = [merged(expr), *(x for moved in _exchanges(expr) for x in (moved, merged(moved)))]
+    tries = _MOST_NODES // len([*expr.walk()])
+    while tries > 0:
+        exchanged = [*islice(_exchanges(expr), tries - 1)]
+        moves, tries = [merged(expr), *(x for y in exchanged for x in (y, merged(y)))], tries - 1 - len(exchanged)
         if cost(best := min(moves, key=cost)) >= _WORTH * cost(expr):
             break
         expr = best
@@ -114,8 +116,10 @@ def _joined(*terms: Expr) -> Expr | None:
     if any(len(own) != 1 for own in sums) or sums[0][0].index.extent != sums[1][0].index.extent:
         return None
     index = rewrite.fresh_index(sums[0][0].index.extent, terms)
-    bodies = [parts_of(rewrite.opened(fold, index)[1]) for (fold,) in sums]
-    for shared in (x for x in bodies[0] if isinstance(x, Load) and x in bodies[1] and x.free - {index}):
+    opened = [rewrite.opened(fold, index)[1] for (fold,) in sums]
+    bodies = [parts_of(body) for body in opened]
+    masked = {x.args[1] for x in rewrite.factors(opened[0]) if isinstance(x, Op) and x.name == "where"}  # may be NaN
+    for shared in (x for x in bodies[0] if isinstance(x, Load) and x in {*bodies[1]} - masked and x.free - {index}):
         rests = []
         for group, (fold,), body in zip(groups, sums, bodies):
             at = body.index(shared)

@@ -9,7 +9,7 @@ from torch_kband.formula.derivatives import activity, pulled
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.merging import as_one, divisions, outermost_first
 from torch_kband.formula.nodes import Expr, Formula, Index, Load, Output, Reduce
-from torch_kband.formula.products import by_name
+from torch_kband.formula.products import by_name, has_product
 
 Domain = frozenset[Index]
 
@@ -27,6 +27,8 @@ def gradients(seeds: Iterable[tuple[Expr, Load]], targets: Mapping[str, Load]) -
                 index, body = rewrite.opened(leaf, rewrite.fresh_index(leaf.index.extent, domain))
                 total = _summed(part, domain - leaf.free)
                 if leaf.op == "max":  # entries that tie share it evenly
+                    if has_product(body):  # summed again in another order, no entry might equal the maximum
+                        raise Unsupported("the gradient of a maximum over the entries of a product")
                     ties = build.cast(build.apply("eq", body, leaf), "float")
                     total = build.mul(ties, build.div(total, rewrite.reduce("sum", index, ties)))
                 pull(body, total, leaf.free | {index})

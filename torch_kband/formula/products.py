@@ -76,12 +76,13 @@ def _dealt(parts: list[Expr], index: Index, row: Index | None, column: Index) ->
     """A factor of neither side, such as a gain for each term, goes where it costs the fewest multiplications."""
     left = [part for part in parts if (row in part.free if row else column not in part.free)]
     sides = [left, [part for part in parts if column in part.free]]
-    if set(left) & set(sides[1]) or not all(any(index in part.free for part in side) for side in sides):
+    if not all(sides) or set(left) & set(sides[1]):
         return None
     spans = [frozenset[Index]().union(*(part.free for part in side)) for side in sides]
     for part in [part for part in parts if part not in left and column not in part.free]:
-        sides[min((0, 1), key=lambda n: (not part.free <= spans[n], entries(spans[n])))].append(part)
-    return Product(index, rewrite.product(sides[0]), rewrite.product(sides[1]))
+        sides[min((0, 1), key=lambda n: (index in spans[n], not part.free <= spans[n], entries(spans[n])))].append(part)
+    found = Product(index, *map(rewrite.product, sides))
+    return found if index in found.left.free & found.right.free else None
 
 
 def has_product(expr: Expr) -> bool:

@@ -49,6 +49,8 @@ class Lifter:
             spec = self.region.specs[ref.number]
             _check_tensor(spec, self._is_read(ref))
             value = self.given[ref](indices) if ref in self.given else self.derived(ref, indices)
+            if value.kind == "int" and spec.dtype.itemsize < 4 and _unpacks(value):
+                value = pointwise.wrapped(value, spec.dtype)
             self.done[ref, indices] = checked(value, spec.dtype)
         return self.done[ref, indices]
 
@@ -76,6 +78,11 @@ def _check_tensor(spec: TensorSpec, is_read: bool) -> None:
         return
     if spec.dtype.is_complex or (spec.dtype.is_floating_point and spec.dtype.itemsize not in (2, 4)):
         raise Unsupported(f"kernels do not compute in {spec.dtype}")
+
+
+def _unpacks(value: Expr) -> bool:
+    """Whether it follows from stored integers alone, as a quantized weight does."""
+    return {load.kind for load in value.loads()} == {"int"} and not value.names()
 
 
 def checked(value: Expr, dtype: torch.dtype) -> Expr:

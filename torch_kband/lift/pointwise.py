@@ -169,7 +169,7 @@ def logic(call: Call) -> Expr:
     name, left = call.step.name.strip("_").rpartition("_")[2], cast(call.raw("self"), "bool")
     if call.kind != "bool" and not call.step.name.startswith("logical"):
         name, other = ("xor", Const(-1)) if name == "not" else (name, call.operand("other"))
-        return apply(f"bit_{name}", call.operand(), wrapped(other, call.result.dtype))
+        return apply(f"bit_{name}", _bits(call), wrapped(other, call.result.dtype))
     if name == "not":
         return cast(negate(left), call.kind)
     right = cast(call.raw("other"), "bool")
@@ -178,12 +178,23 @@ def logic(call: Call) -> Expr:
 
 @rule("__rshift__", "__lshift__", "bitwise_right_shift", "bitwise_left_shift")
 def shift(call: Call) -> Expr:
-    value, count, dtype = call.operand(), call.operand("other"), call.result.dtype
-    if call.kind != "int" or bounds(count)[0] < 0 or bounds(count)[1] >= 8 * dtype.itemsize:
-        raise Unsupported("a shift by a count that may be out of range")
-    if call.step.name in ("__rshift__", "bitwise_right_shift"):
+    if call.kind != "int":
+        raise Unsupported("a shift of anything but integers")
+    value, count, dtype = _bits(call), _bits(call, "other"), call.result.dtype
+    is_right, bits = call.step.name in ("__rshift__", "bitwise_right_shift"), 8 * dtype.itemsize
+    if bounds(count)[0] < 0 or bounds(count)[1] >= bits:
+        if not is_right:
+            raise Unsupported("a left shift by a count that may be out of range")
+        most = Const(bits - dtype.is_signed)  # eager then shifts every bit out
+        count = choose(apply("nonnegative", count), apply("minimum", apply("maximum", count, Const(0)), most), most)
+    if is_right:
         return apply("shift_right", value, count)
     return wrapped(apply("shift_left", value, count), dtype)
+
+
+def _bits(call: Call, name: str = "self") -> Expr:
+    """An operand. Other rules take it that int32 does not overflow, but packed words fill it."""
+    return call.operand(name) if call.result.dtype.itemsize == 8 else wrapped(call.operand(name), call.result.dtype)
 
 
 def wrapped(value: Expr, dtype: torch.dtype) -> Expr:

@@ -218,7 +218,12 @@ def picked_loss(call: Call) -> Expr:
     if call.part:
         return total(weight)
     loss = total(build.scale(-1, build.mul(weight, call.read([*place[:1], target, *place[1:]]))))
-    return build.div(loss, total(weight)) if call["reduction"] == _MEAN else loss
+    if call["reduction"] != _MEAN:
+        return loss
+    count = total(weight)
+    if call.is_differentiable:  # where no target counts, the mean is NaN but its gradients are 0
+        count = build.where(build.apply("eq", count, build.ZERO), build.ONE, count)
+    return build.div(loss, count)
 
 
 @rule("cumsum", "cumprod")

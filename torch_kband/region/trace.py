@@ -75,7 +75,8 @@ class _Recorder(TorchDispatchMode):
         if targets:
             name = pure_name(name)
             overload = "" if any(arg.is_out for arg in schema.arguments) else pure_overload(name, schema) or ""
-            self.faithful &= bool(overload) and torch.Tag.inplace_view not in func.tags
+            is_own = name == "squeeze" and bool(self.steps) and args[0] is self.tensors[-1]  # as `vector @ matrix` does
+            self.faithful &= bool(overload) and (is_own or torch.Tag.inplace_view not in func.tags)
         if "running_mean" in named and named.get("training"):  # batch norm's schemas do not admit that they write
             targets += [named["running_mean"], named["running_var"]]
             self.faithful = False
