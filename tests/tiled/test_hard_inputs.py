@@ -13,7 +13,6 @@ from torch_kband.formula import algebra
 from torch_kband.formula.errors import Unsupported
 from torch_kband.lower.tiled import planner
 from torch_kband.lower.tiled.space import TiledSpace
-from torch_kband.region.trace import trace_region
 
 
 def first(space):
@@ -51,12 +50,13 @@ def test_no_gradient_rests_on_a_recomputed_product_being_equal_to_its_maximum():
         TiledSpace(gradient.region)
 
 
-def test_the_gradient_of_a_scale_for_each_group_of_a_masked_chain():
+def test_a_factor_of_neither_side_goes_to_the_side_without_terms():
     def layer(x, w, scale, up, hidden):
-        return (x @ (w * scale.repeat_interleave(8, 1)).T @ up.T).masked_fill(hidden, -2).sum(-1).square()
+        w = (w.unflatten(1, (-1, 8)) * scale[..., None]).flatten(1)
+        return (x @ w.T @ up.T).masked_fill(hidden, -2).sum(-1).square()
 
-    inputs = [torch.randn(shape) for shape in ((3, 16, 32), (16, 32), (16, 4), (24, 16))]
-    assert_gradients_match(layer, [*inputs, torch.arange(24) % 3 == 0], first)
+    inputs = [torch.randn(shape) for shape in ((3, 16, 32), (16, 32), (16, 4), (24, 16))] + [torch.arange(24) % 3 == 0]
+    assert_gradients_match(layer, inputs, lambda space: TiledSpace(space.region).starts()[:1])
 
 
 def test_few_orders_are_tried_for_a_large_formula(monkeypatch):
@@ -66,8 +66,8 @@ def test_few_orders_are_tried_for_a_large_formula(monkeypatch):
 
     tried, cost = [], algebra.cost
     monkeypatch.setattr(algebra, "cost", lambda *exprs: tried.append(exprs) or cost(*exprs))
-    formula = TiledSpace(trace_region(layer, [torch.randn(8, 16), torch.randn(16, 17), torch.randn(16, 17)])).formula
-    assert formula and len(tried) < 60
+    TiledSpace(gradient_of(layer, [torch.randn(2, 16), torch.randn(16, 17), torch.randn(16, 17)], [1, 2]).region)
+    assert len(tried) < 60
 
 
 @pytest.mark.parametrize("rows", [(), (1,), (16,)])

@@ -209,7 +209,8 @@ class _Finder:
         end, found, staying = max(x.position for x in members), set[Operation](), set[Operation]()
         sources, add = in_order(start, -1)
         for source in sources:
-            inside = members | found
+            if len(inside := members | found) > _MAX_OPERATIONS:
+                break
             if source in inside or not (admits(source) and self._is_free(source) and can_wait(source, inside, end)):
                 continue
             if any(user in staying or user not in inside for user in source.users):
