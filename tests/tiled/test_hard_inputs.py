@@ -11,8 +11,11 @@ from tests.checks import assert_kernels_match, assert_matches, compiled
 from tests.gradient_checks import assert_gradients_match, gradient_of
 from torch_kband.formula import algebra
 from torch_kband.formula.errors import Unsupported
+from torch_kband.kernel.runner import Runner
+from torch_kband.lower.schedule import Schedule
 from torch_kband.lower.tiled import planner
 from torch_kband.lower.tiled.space import TiledSpace
+from torch_kband.region.trace import trace_region
 
 
 def first(space):
@@ -83,3 +86,16 @@ def test_weights_that_are_unpacked_in_int8_by_stored_shifts(rows, ungated):  # n
     assert_matches(compiled(gptq)(*inputs), gptq(*inputs))
     [request] = ungated.requests
     assert torch.int8 not in {spec.dtype for spec in request.region.inputs}
+
+
+@pytest.mark.parametrize("descriptors", [False, True])
+def test_a_ragged_last_slab_does_not_write_to_the_next_matrix(descriptors, monkeypatch):
+    monkeypatch.setattr(planner, "SLAB_BYTES", 4096)
+    inputs = [torch.randn(2, 300, 16), torch.randn(2, 16, 16) / 4, torch.randn(2, 16, 32) / 4]
+
+    def layer(x, w, up):
+        return (x @ w @ up).flatten(0, 1).tanh()
+
+    region = trace_region(layer, inputs)
+    kernel = TiledSpace(region).build(Schedule("tiled", rows=128, descriptors=descriptors))
+    assert_matches(Runner(kernel, region, "cpu")(*inputs), layer(*inputs))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torch_kband.formula import build, integers, rewrite
+from torch_kband.formula.bounds import bounds
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.merging import as_one, outermost_first
 from torch_kband.formula.nodes import Expr, Fold, Formula, Index, Load, Named, Output, Reduce
@@ -178,10 +179,11 @@ class _Planner:
             if side.depth and own and own.extent > SPLIT_UNIT
         ]
         size, whole = max(sizes, key=lambda pair: pair[0], default=(0, stage.column))
-        if size <= SLAB_BYTES or self.slab or stage.sweeps:
+        part = Index(whole.name, max(whole.extent * SLAB_BYTES // (size or 1) // SPLIT_UNIT, 1) * SPLIT_UNIT)
+        can_be_cut = whole.extent % part.extent == 0 or all(_ends_with(x.target, whole) for x in stage.outputs)
+        if size <= SLAB_BYTES or self.slab or stage.sweeps or not can_be_cut:
             yield stage
             return
-        part = Index(whole.name, max(whole.extent * SLAB_BYTES // size // SPLIT_UNIT, 1) * SPLIT_UNIT)
         self.slab = slab = Index(f"slab{len(self.stages)}", cdiv(whole.extent, part.extent))
         values = {whole: integers.affine([(slab, part.extent), (part, 1)])}
         dots = tuple(dot.changed(lambda side: rewrite.substitute(side, values)) for dot in stage.dots)
@@ -231,6 +233,12 @@ class _Planner:
         if not (side.depth or is_worth_storing):
             return side
         return self._stored([side], getattr(torch, dot.operands.dtype), last=dot.index)[side]
+
+
+def _ends_with(target: Load, index: Index) -> bool:
+    """Whether all that a ragged last slab has past the index's end lies outside the tensor, and so is not stored."""
+    past = rewrite.substitute(target, {index: integers.shifted(index, index.extent)})
+    return any(bounds(at)[0] >= size for at, size in zip(past.children, target.tensor.spec.shape))
 
 
 def _shared_out(dot: Dot, share: Index) -> Dot:
