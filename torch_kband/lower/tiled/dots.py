@@ -38,7 +38,7 @@ def products(
 def _summed(tasks: list[tuple[Frame, Dot]], axes: tuple[Axis, Axis], schedule: Schedule) -> list[Value]:
     writer, first = tasks[0][0].writer, tasks[0][1]
     tiles, axis = writer.tiles, Axis(FEATURE, "k", first.terms)
-    warps = (Axis(_WARP, "w", first.warp.extent),) if first.warp else ()
+    warps: tuple[Axis, ...] = (Axis(_WARP, "w", first.warp.extent),) if first.warp else ()
     names = [f"sum{number}" for number in range(len(tasks))]
 
     def step(number: Value, state: State) -> State:
