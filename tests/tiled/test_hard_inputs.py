@@ -99,3 +99,13 @@ def test_a_ragged_last_slab_does_not_write_to_the_next_matrix(descriptors, monke
     region = trace_region(layer, inputs)
     kernel = TiledSpace(region).build(Schedule("tiled", rows=128, descriptors=descriptors))
     assert_matches(Runner(kernel, region, "cpu")(*inputs), layer(*inputs))
+
+
+def test_merged_products_keep_the_mask_on_a_computed_operand():
+    def function(x, w, other, gain, hidden):
+        masked = (x * gain).masked_fill(hidden, 0)
+        return masked @ w.T + 2 * (masked @ other.T)
+
+    hidden = torch.arange(32) % 3 == 0
+    inputs = [torch.randn(40, 32).masked_fill(hidden, torch.nan), *torch.randn(2, 24, 32), torch.randn(32), hidden]
+    assert_kernels_match(function, inputs, lambda space: [replace(first(space)[0], reordered=True)])

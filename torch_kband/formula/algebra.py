@@ -118,7 +118,9 @@ def _joined(*terms: Expr) -> Expr | None:
     index = rewrite.fresh_index(sums[0][0].index.extent, terms)
     opened = [rewrite.opened(fold, index)[1] for (fold,) in sums]
     bodies = [parts_of(body) for body in opened]
-    masked = {x.args[1] for x in rewrite.factors(opened[0]) if isinstance(x, Op) and x.name == "where"}  # may be NaN
+    # A mask on an operand's own entries may hide NaN, so it cannot move to the other operand.
+    masks = (x for body in opened for x in body.walk(into_folds=False) if isinstance(x, Op) and x.name == "where")
+    masked = {load for mask in masks for load in mask.loads() if mask.free <= load.free}
     for shared in (x for x in bodies[0] if isinstance(x, Load) and x in {*bodies[1]} - masked and x.free - {index}):
         rests = []
         for group, (fold,), body in zip(groups, sums, bodies):
