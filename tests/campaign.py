@@ -1,7 +1,7 @@
 """Generated programs through `torch.compile`, against float64 eager: `python -m tests.campaign --programs 2000`.
 
-A region gets one of its first guesses without the gate, so that the gate hides no fault of the compiler. A result is off
-if its error exceeds both the tests' tolerance and four times eager's. The gate then has to refuse that kernel.
+A region gets one of its first guesses without the gate, so that the gate hides no fault of the compiler. A result is
+off if its error exceeds both the tests' tolerance and four times eager's. The gate then has to refuse that kernel.
 """
 
 import argparse
@@ -27,6 +27,7 @@ from torch_kband import op
 from torch_kband.backend import pipeline
 from torch_kband.backend.report import Cause, Kept
 from torch_kband.formula.errors import Unsupported
+from torch_kband.kernel.allowlist import check_source
 from torch_kband.kernel.errors import KernelError
 from torch_kband.kernel.runner import Runner
 from torch_kband.lower.card import card_of
@@ -34,6 +35,7 @@ from torch_kband.lower.derive import derive
 from torch_kband.measure.client import Gate
 
 KINDS = ("formula", "loop", "layer")
+_TOO_LARGE = ("needs too much", "characters, and the limit is")  # a search then takes another guess
 FAULTS = ("wrong", "crashed")
 
 
@@ -85,9 +87,10 @@ def outcome(seed, dtype, device):
                 raise Unsupported(request.unlifted)
             space = derive(request.region, card_of(request.device))
             kernel = space.build(schedule := rng.choice(space.starts()))
+            check_source(kernel.source)
             Runner(kernel, request.region, request.device)
         except (Unsupported, KernelError) as error:
-            if isinstance(error, KernelError) and "needs too much" not in str(error):
+            if isinstance(error, KernelError) and not any(words in str(error) for words in _TOO_LARGE):
                 raise
             raise Kept(Cause.NOT_LIFTED, str(error)) from None
         used.append((request.task(), kernel, schedule.lowering + " backward" * bool(request.region.gradient)))
