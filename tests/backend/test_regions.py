@@ -277,7 +277,7 @@ def plain_projections(q, k, v):
     return attend(x @ w[0], x @ w[1], F.linear(x, w[2])) @ w[0]
 
 
-@case()
+@case(REPLACED)  # as a layer, for the interpreter takes any
 def norm_after_a_product_that_shrinks(q, k, v):
     return F.layer_norm(q.flatten(1).repeat(1, 2) @ k.view(-1, 1).expand(-1, 4), (4,))
 

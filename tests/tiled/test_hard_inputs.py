@@ -12,6 +12,7 @@ from tests.gradient_checks import assert_gradients_match, gradient_of
 from torch_kband.formula import algebra
 from torch_kband.formula.errors import Unsupported
 from torch_kband.kernel.runner import Runner
+from torch_kband.lower.derive import derive
 from torch_kband.lower.schedule import Schedule
 from torch_kband.lower.tiled import planner
 from torch_kband.lower.tiled.space import TiledSpace
@@ -51,6 +52,9 @@ def test_no_gradient_rests_on_a_recomputed_product_being_equal_to_its_maximum():
     gradient = gradient_of(lambda x, w: (x @ w.T).amax(1), [torch.randn(4, 512), torch.randn(8, 512)])
     with pytest.raises(Unsupported, match="gradient of a maximum"):
         TiledSpace(gradient.region)
+    too_long_to_stream = gradient_of(lambda x, w: (x @ w.T).amax(1), [torch.randn(4, 1024), torch.randn(8, 1024)])
+    with pytest.raises(Unsupported, match="gradient of a maximum"):
+        derive(too_long_to_stream.region)
 
 
 def test_a_factor_of_neither_side_goes_to_the_side_without_terms():

@@ -10,12 +10,14 @@ from benchmarks import workloads
 from tests import layers
 from tests.backend.conftest import ungated  # noqa: F401
 from tests.checks import assert_matches, compiled, truth_of
+from torch_kband.backend import pipeline
 from torch_kband.backend.extraction import region_of
 from torch_kband.backend.layers import with_layers
 from torch_kband.backend.operations import read_graph
 from torch_kband.backend.pipeline import MIN_ELEMENTS
 from torch_kband.backend.regions import find_candidates
 from torch_kband.backend.unlifted import with_unlifted
+from torch_kband.measure.protocol import UNRACED
 from torch_kband.region.trace import trace_region
 from torch_kband.settings import Settings
 
@@ -153,3 +155,25 @@ def test_a_module_trains_through_the_gate(interpreted):
     assert (region.lowering, region.backward.lowering) == ("tiled", "tiled"), region
     ours, eagers = ([y := f(x), *torch.autograd.grad(y, [x, *head.parameters()])] for f in (compiled(loss), loss))
     assert_matches([y.detach() for y in ours], [y.detach() for y in eagers])
+
+
+def test_a_layer_takes_nothing_from_a_region_that_does_not_lift():
+    def function(x, w):
+        return workloads.IRREGULAR["sinkhorn_mixing"](F.linear(x, w).view(-1, 8, 8))
+
+    [region] = found(function, large((65536, 64), (64, 64)), thorough=True)
+    assert region.unlifted and "exp" in names(region)
+
+
+@pytest.mark.parametrize("save_memory", [False, True])
+def test_slower_kernels_are_used_only_to_save_memory(save_memory, ungated, monkeypatch):  # noqa: F811
+    def slower(request, report, note):
+        report.milliseconds, report.baseline_milliseconds, report.baseline = 2.0, 1.0, "inductor"
+        return first_kernel(request, report, note)
+
+    first_kernel, head = pipeline.resolve, nn.Linear(32, 50)
+    monkeypatch.setattr(pipeline, "resolve", slower)
+    monkeypatch.setattr("torch_kband.backend.layers.WIDE_ENOUGH_TO_SAVE", 1)
+    ungated.compile(lambda x: head(x).logsumexp(-1), options={"save_memory": save_memory})(torch.randn(18, 32))
+    ungated.assert_outcomes("replaced" if save_memory else "is not faster")
+    assert [UNRACED in request.inductor_options for request in ungated.requests] == [save_memory] * 2

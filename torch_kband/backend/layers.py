@@ -56,12 +56,12 @@ def with_layers(
 
 
 def is_mixer(candidate: Candidate) -> bool:
-    """Whether it is attention or a recurrence, which no layer may take apart, even where only an LLM could write it."""
+    """Whether no layer may take it apart: it is attention, a recurrence, or unlifted and more than plain products."""
     if candidate.problem:
         return False
     if candidate.unlifted:
-        kinds = {_is_product(x) for x in candidate.members if x.meaning.reduces}
-        return len(kinds) > 1 or any(x.problem or not _BATCHED.isdisjoint(_steps(x)) for x in candidate.members)
+        only_multiplies = {_is_product(x) for x in candidate.members if x.meaning.reduces} == {True}
+        return not only_multiplies or any(x.problem or not _BATCHED.isdisjoint(_steps(x)) for x in candidate.members)
     return _terms(candidate.seed) <= MAX_FEATURES
 
 

@@ -19,7 +19,7 @@ from torch_kband.lower.precision import Arithmetic
 from torch_kband.lower.schedule import RegionSpace
 from torch_kband.lower.steps.scanned import Scanned
 from torch_kband.lower.steps.stepped import Stepped
-from torch_kband.lower.tiled.space import TiledSpace
+from torch_kband.lower.tiled.space import NoLayer, TiledSpace
 from torch_kband.region.graph import Region
 
 Lowerings = Mapping[str, Callable[[Recurrence, Arithmetic], Lowering]]
@@ -31,12 +31,16 @@ _NARROW_STEPS = 2**14  # up to which a plain float32 sum cannot drift by a 16-bi
 
 def derive(region: Region, card: Card | None = None) -> RegionSpace:
     """Raises `Unsupported` if the region has no kernel. The card only informs first guesses and choices."""
-    tiled = None
-    if region.forward.product_flops and not region.forward.loops:
-        with suppress(Unsupported):
-            tiled = TiledSpace(region, card)
-    if tiled is None:
+    if region.forward.loops or not region.forward.product_flops:
         return derive_mixer(region)
+    try:
+        tiled = TiledSpace(region, card)
+    except Unsupported as refusal:
+        if isinstance(refusal, NoLayer) or not region.is_layer:
+            return derive_mixer(region)
+        with suppress(Unsupported):
+            return derive_mixer(region)
+        raise
     if tiled.is_reduced or tiled.is_chain:  # it can be read as attention too
         with suppress(Unsupported):
             mixer = derive_mixer(region)

@@ -24,8 +24,12 @@ from torch_kband.region.graph import Gradient, Region
 _OPERAND_BYTES = {None: 2, "tf32": 4}  # else a float32 operand is kept as two TF32 parts
 
 
+class NoLayer(Unsupported):
+    """The region has no product, or an operand of one is a score matrix."""
+
+
 class TiledSpace(Drafting):
-    """Raises `Unsupported` if the region has no product, or if an operand of one is a score matrix."""
+    """Raises `Unsupported` if the region has no tiled kernel."""
 
     def __init__(self, region: Region, card: Card | None = None) -> None:
         super().__init__(region)
@@ -34,9 +38,9 @@ class TiledSpace(Drafting):
         folds = [x for output in forward for x in _folds(output.value)]
         products = [x for fold in folds if not is_swept(fold) and (x := product_of(fold))]
         if not products:
-            raise Unsupported("it holds no matrix product")
+            raise NoLayer("it holds no matrix product")
         if not all(_is_stored(side, x.index) for x in products for side in (x.left, x.right)):
-            raise Unsupported("an operand of a product is a score matrix")
+            raise NoLayer("an operand of a product is a score matrix")
         self.is_reduced = any(map(is_swept, folds))
         self.is_chain = any(product.left.depth or product.right.depth for product in products)
         self._main = max(products, key=lambda product: entries(product.left.free | product.right.free))
