@@ -113,3 +113,12 @@ def test_merged_products_keep_the_mask_on_a_computed_operand():
     hidden = torch.arange(32) % 3 == 0
     inputs = [torch.randn(40, 32).masked_fill(hidden, torch.nan), *torch.randn(2, 24, 32), torch.randn(32), hidden]
     assert_kernels_match(function, inputs, lambda space: [replace(first(space)[0], reordered=True)])
+
+
+def test_a_mask_on_groups_of_terms_is_no_scale():
+    def function(x, w, hidden):
+        return x.masked_fill(hidden.repeat_interleave(32), 0) @ w.T
+
+    hidden = torch.tensor([False, True, False])
+    inputs = [torch.randn(40, 96).masked_fill(hidden.repeat_interleave(32), torch.nan), torch.randn(24, 96), hidden]
+    assert_kernels_match(function, inputs, lambda space: [replace(first(space)[0], terms=32, hoist=False)])

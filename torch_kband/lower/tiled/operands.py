@@ -61,7 +61,8 @@ def by_steps(dot: Dot, arithmetic: Arithmetic) -> tuple[Dot, list[Expr]]:
         return None
 
     def is_scale(part: Expr) -> bool:
-        return step in part.free and dot.index not in part.free
+        is_mask = isinstance(part, Op) and part.name == "where" and part.args[2] is build.ZERO  # which may hide NaN
+        return step in part.free and dot.index not in part.free and not is_mask
 
     parts = [parts_of(rewrite.transform(side, rule)) for side in (dot.left, dot.right)]
     if not all(any(dot.index in part.free for part in own) for own in parts):
