@@ -130,13 +130,10 @@ class _Resolver:
             return None, None
         from torch_kband.lower.derive import derive  # a warm start never loads the lowerings
 
-        request = self.request
+        if self.request.unlifted:
+            return None, self.request.unlifted
         try:
-            return (
-                (None, request.unlifted)
-                if request.unlifted
-                else (derive(request.region, card_of(request.device)), None)
-            )
+            return derive(self.request.region, card_of(self.request.device)), None
         except Unsupported as error:
             return None, str(error)
 

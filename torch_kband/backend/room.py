@@ -42,7 +42,7 @@ def room_in(region: Region, gradients: int) -> Room:
     values, best = ([output.value for output in x] for x in (formula, algebra.reordered(formula)))
     share = algebra.cost(*best) / max(algebra.cost(*values), 1)
     theirs, ours = _rates(region, products[0])
-    seconds = sum(max(_flops(region, x) / theirs, _bytes(region, x) / _BYTES_A_SECOND) for x in products)
+    seconds = sum(max(region.flops_of(x) / theirs, _bytes(region, x) / _BYTES_A_SECOND) for x in products)
     # A kernel's backward pass computes the products again, for each gradient.
     passes = 1 + gradients * (1 if all(map(_is_linear, values)) else 2)
     traffic = _traffic_beside(region) * (_GRADIENT_TRAFFIC if gradients else 1)
@@ -59,10 +59,6 @@ def _rates(region: Region, product: Step) -> tuple[float, float]:
     return (_FLOPS_IN_TF32, _FLOPS_IN_TF32) if region.allow_tf32 else (_FLOPS_IN_FLOAT32, _FLOPS_IN_THREE_TF32)
 
 
-def _flops(region: Region, product: Step) -> int:
-    return 2 * torch.Size(product.results[0].shape).numel() * region.specs[[*product.refs()][-2].number].shape[-1]
-
-
 def _flops_of_entries(value: Expr) -> int:
     """A tile computes a product once for each place that it is read at, as a rotary embedding reads two."""
     return sum(2 * entries(fold.free) * fold.index.extent for fold in outer_folds(value) if product_of(fold))
@@ -74,14 +70,13 @@ def _bytes(region: Region, product: Step) -> int:
 
 def _traffic_beside(region: Region) -> int:
     """What Inductor's own kernels read and write. They bring the inputs to the products, and those to the outputs."""
-    owners = list(range(len(region.inputs)))  # for each tensor, the one whose memory it is
+    owners, number = region.owners, len(region.inputs)
     made, read = set[int](), set[int]()
     for step in region.steps:
         if step.name in PRODUCTS:
-            made.add(len(owners))
+            made.add(number)
             read.update(owners[ref.number] for ref in step.refs())
-        for _ in step.results:
-            owners.append(owners[next(step.refs()).number] if step.is_view else len(owners))
+        number += len(step.results)
     given, wanted = {*range(len(region.inputs)), *made}, {*(owners[ref.number] for ref in region.outputs), *read}
     return sum(region.specs[number].stored_bytes for number in given ^ wanted)
 

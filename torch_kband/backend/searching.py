@@ -18,7 +18,7 @@ from torch_kband.formula.errors import Unsupported
 from torch_kband.lower.derive import derive
 from torch_kband.lower.schedule import RegionSpace
 from torch_kband.measure.client import PATIENT_BASELINE_SECONDS, Gate
-from torch_kband.measure.protocol import ITS_OWN, OWN_MARGIN, Task, Verdict
+from torch_kband.measure.protocol import Task, Verdict
 from torch_kband.region.graph import Region
 from torch_kband.region.resize import resized
 from torch_kband.search.bandit import POLICIES
@@ -150,8 +150,7 @@ def entry_of(outcome: Outcome, inductor_options: dict[str, Any], lifted: bool) -
 def _loss(outcome: Outcome, verdict: Verdict, lifted: bool) -> Loss:
     if outcome.slower:
         times = f"{verdict.milliseconds:.3g} ms against {verdict.baseline_milliseconds:.3g} ms"
-        least = OWN_MARGIN if verdict.baseline == ITS_OWN else verdict.margin
-        margin = f", and a gain under {least:.0%} may be noise" if least else ""
+        margin = f", and a gain under {verdict.least_gain:.0%} may be noise" if verdict.least_gain else ""
         return Loss("slower", f"the best kernel takes {times} for {verdict.baseline}{margin}")
     if lifted or outcome.consulted is None:
         return Loss("gate", next(iter(outcome.faults), "no kernel was tried"))

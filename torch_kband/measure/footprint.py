@@ -19,12 +19,8 @@ def peak_bytes(region: Region, widen: torch.dtype | None = None) -> int:
     if region.gradient:
         return autograd_bytes(region.forward, widen)
     sizes = [tensor_bytes(spec, widen) for spec in region.specs]
-    owners = list(range(len(region.inputs)))
-    births = [0] * len(owners)
-    for position, step in enumerate(region.steps):
-        for _ in step.results:
-            owners.append(owners[next(step.refs()).number] if step.is_view else len(owners))
-            births.append(position)
+    owners = region.owners
+    births = [0] * len(region.inputs) + [position for position, step in enumerate(region.steps) for _ in step.results]
     deaths = list(births)
     for number, position in last_uses(region).items():
         deaths[owners[number]] = max(deaths[owners[number]], position)

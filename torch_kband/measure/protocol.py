@@ -78,9 +78,11 @@ class Verdict:
             return False
         if self.milliseconds is None or self.baseline_milliseconds is None:
             return True
-        return self.milliseconds < self.baseline_milliseconds * (
-            1 - OWN_MARGIN if self.baseline == ITS_OWN else 1 - self.margin
-        )
+        return self.milliseconds < self.baseline_milliseconds * (1 - self.least_gain)
+
+    @property
+    def least_gain(self) -> float:
+        return OWN_MARGIN if self.baseline == ITS_OWN else self.margin
 
 
 @dataclass(frozen=True)

@@ -231,9 +231,21 @@ class Region:
         """Of its matrix products, as they stand."""
         if self.gradient:
             return 2 * self.gradient.forward.product_flops
-        products = ((step, list(step.refs())[-2]) for step in self.steps if step.name in PRODUCTS)
-        own = sum(2 * prod(step.results[0].shape) * self.specs[left.number].shape[-1] for step, left in products)
+        own = sum(self.flops_of(step) for step in self.steps if step.name in PRODUCTS)
         return own + sum(loop.length * loop.body.product_flops for loop in self.loops)
+
+    def flops_of(self, product: Step) -> int:
+        left = list(product.refs())[-2]
+        return 2 * prod(product.results[0].shape) * self.specs[left.number].shape[-1]
+
+    @property
+    def owners(self) -> list[int]:
+        """For each tensor, the number of the one whose memory it is."""
+        owners = list(range(len(self.inputs)))
+        for step in self.steps:
+            for _ in step.results:
+                owners.append(owners[next(step.refs()).number] if step.is_view else len(owners))
+        return owners
 
     @cached_property
     def precision(self) -> torch.dtype:

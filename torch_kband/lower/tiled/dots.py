@@ -86,7 +86,7 @@ def _operand(frame: Frame, dot: Dot, side: Expr, own: tuple[Axis, ...], schedule
     tiles, index = frame.tiles, dot.index
     dtype = stored_type(side) if isinstance(side, Load) and dot.operands is operands.EIGHT_BITS else dot.operands.dtype
     count, axis = operands.packing(side, index), frame.axis(index)
-    if count == 1 or count == axis.size:
+    if count == 1:
         return _tile(with_blocks(frame, side, index) if schedule.descriptors else frame, side, index, dtype, schedule)
     word, words = Index("q", index.extent // count), Axis(FEATURE, "q", axis.size // count)
     start = tiles("mul", frame.start_of(dot.step), words.size)

@@ -45,9 +45,7 @@ def operands_for(arithmetic: Arithmetic, *sides: Expr) -> Operands:
 
 def is_ready(side: Expr, operands: Operands) -> bool:
     """Whether it goes to the tensor cores as it lies in memory."""
-    if not isinstance(side, Load):
-        return False
-    return operands is EIGHT_BITS or side.tensor.spec.dtype == getattr(torch, operands.dtype)
+    return isinstance(side, Load) and side.tensor.spec.dtype == getattr(torch, operands.dtype)
 
 
 def by_steps(dot: Dot, arithmetic: Arithmetic) -> tuple[Dot, list[Expr]]:

@@ -7,7 +7,7 @@ from typing import Any
 from torch_kband.formula import algebra, rewrite
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.gradients import gradients
-from torch_kband.formula.nodes import Expr, Fold, Formula, Index, Load
+from torch_kband.formula.nodes import Expr, Fold, Formula, Index
 from torch_kband.formula.products import Product, entries, outer_folds, parts_of, product_of
 from torch_kband.lift.faithful import faithful
 from torch_kband.lift.lifter import lift, whole
@@ -108,5 +108,4 @@ def _is_stored(side: Expr, index: Index) -> bool:
 
 
 def _has_eight_bit_floats(product: Product) -> bool:
-    sides: Iterator[list[Expr]] = map(parts_of, (product.left, product.right))
-    return all(any(isinstance(x, Load) and operands.is_eight_bit_float(x) for x in side) for side in sides)
+    return all(any(map(operands.is_eight_bit_float, parts_of(side))) for side in (product.left, product.right))
