@@ -13,6 +13,7 @@ from tests.formulas import FORMULAS, draw_inputs
 from tests.gradient_checks import assert_gradients_match, cotangents_for, gradient_of
 from tests.loop_checks import slow_except
 from torch_kband.formula.errors import Unsupported
+from torch_kband.kernel.binding import bind
 from torch_kband.kernel.runner import Runner
 from torch_kband.lift.faithful import faithful
 from torch_kband.lift.lifter import lift
@@ -253,6 +254,15 @@ def test_without_gates_or_row_results_one_launch_does_all_with_no_buffer():
     space = derive(gradient_of(function, make_inputs(function, **SMALL)).region)
     kernel = space.build(chunked(space)[0])
     assert (len(kernel.launches), kernel.buffers) == (1, ())
+
+
+def test_a_gate_costs_its_running_sum_and_that_sum_s_gradient_beside_the_states():
+    function = ATTENTION["scalar_gated"]
+    *_, log_gate = inputs = make_inputs(function, device="meta")
+    region = gradient_of(function, inputs).region
+    space = derive(region)
+    buffers = bind(space.build(chunked(space)[0]), region).buffers
+    assert sum(x.bytes for x in buffers if "state" not in x.name) < 2.1 * log_gate.nbytes
 
 
 def test_weights_that_do_not_factorise_are_refused():

@@ -4,7 +4,8 @@ A load that reads each element once stores straight into the gradient. Any other
 last function adds up the shares of each element in a fixed order.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 
@@ -12,7 +13,7 @@ import torch
 
 from torch_kband.formula import build, integers, rewrite
 from torch_kband.formula.errors import Unsupported
-from torch_kband.formula.nodes import Expr, Index, Load, Named, Output, Tensor
+from torch_kband.formula.nodes import Const, Expr, Index, Load, Named, Output, Tensor
 from torch_kband.lower.backward.transposition import preimage, reads_each_once
 from torch_kband.lower.backward.wiring import Wiring
 from torch_kband.lower.frame import Frame, Place, State, block_of
@@ -30,6 +31,16 @@ COTANGENT = Named("cotangent", ())
 
 
 @dataclass(frozen=True)
+class Comb:
+    """A cotangent that is 0 along an index, but for one position in each chunk. Only that one is stored."""
+
+    index: Index
+    chunk: Index  # the frame places it
+    size: int
+    first: int  # the position in chunk 0
+
+
+@dataclass(frozen=True)
 class _Share:
     place: Load  # where it is stored, over the load's indices and the blocks
     blocks: dict[Index, Index]
@@ -41,6 +52,7 @@ class Collector:
     def __init__(self, draft: KernelDraft, wiring: Wiring) -> None:
         self._draft, self._targets = draft, dict(wiring.gradients)
         self._shares: dict[str, dict[Hashable, _Share]] = {name: {} for name in self._targets}
+        self._addable: set[str] = set()  # gradients that hold a finished function's share
 
     def wants(self, tensor: Tensor) -> bool:
         return tensor.name in self._shares
@@ -60,18 +72,31 @@ class Collector:
         apart: Apart,
         tag: Hashable = None,
         only_if: Value | None = None,
+        comb: Comb | None = None,
     ) -> None:
         """The load's share from one block of each index that is `apart`. Every block must store, zeros too.
 
         Stores with an equal load and tag fill, or overwrite, one share. Other tags add up.
         """
-        shares = self._shares[load.tensor.name]
-        if (load, tag) not in shares:
-            shares[load, tag] = self._share(load, {x: size for x, (_, size) in apart.items() if x not in load.free})
-        share = shares[load, tag]
-        for index, block in share.blocks.items():
-            frame = frame.at(block, Place(apart[index][0]))
-        frame.knowing({COTANGENT: cotangent}).store(Output(share.place, COTANGENT), only_if)
+        name, sizes = load.tensor.name, {x: size for x, (_, size) in apart.items() if x not in load.free}
+        shares = self._shares[name]
+        if name in self._addable and not comb and (place := self._own_place(load, sizes)):
+            self._addable.remove(name)
+            cotangent = frame.tiles("add", frame(place), cotangent)
+        else:
+            if (load, tag) not in shares:
+                shares[load, tag] = self._share(load, sizes, comb)
+            place = shares[load, tag].place
+            for index, block in shares[load, tag].blocks.items():
+                frame = frame.at(block, Place(apart[index][0]))
+        frame.knowing({COTANGENT: cotangent}).store(Output(place, COTANGENT), only_if)
+
+    @contextmanager
+    def adding_in_place(self) -> Iterator[None]:
+        """For one function that overwrites no share. It may add one to each gradient that earlier ones have filled."""
+        self._addable = {name for name in self._shares if self._is_taken(name)}
+        yield
+        self._addable = set()
 
     def total(self, tensor: Tensor, skip: Skip | None = None) -> Tensor:
         """The gradient, complete from here on."""
@@ -88,13 +113,24 @@ class Collector:
         indices = tuple(integers.index_over(f"{target.name}_{n}", size) for n, size in enumerate(target.spec.shape))
         return Load(target, indices, target.spec.dtype)
 
-    def _share(self, load: Load, sizes: Mapping[Index, int]) -> _Share:
+    def _is_taken(self, name: str) -> bool:
+        return any(share.term is self._element(name) for share in self._shares[name].values())
+
+    def _own_place(self, load: Load, sizes: Mapping[Index, int]) -> Load | None:
+        """In the gradient itself, if the share has one entry for each of its elements."""
+        element = self._element(load.tensor.name)
+        found = preimage(load, element.indices)
+        if found.summed or any(index.extent > size for index, size in sizes.items()):
+            return None
+        is_whole = found.condition is build.TRUE or reads_each_once(load)
+        return Load(element.tensor, load.indices, element.precision) if is_whole else None
+
+    def _share(self, load: Load, sizes: Mapping[Index, int], comb: Comb | None) -> _Share:
         draft, element = self._draft, self._element(load.tensor.name)
+        if not (comb or self._is_taken(load.tensor.name)) and (place := self._own_place(load, sizes)):
+            return _Share(place, {}, element, ())
         blocks = {x: Index(f"{x.name}_by{size}", cdiv(x.extent, size)) for x, size in sizes.items() if x.extent > size}
         found = preimage(load, element.indices)
-        is_taken = any(share.term is element for share in self._shares[load.tensor.name].values())
-        if not (blocks or found.summed or is_taken) and (found.condition is build.TRUE or reads_each_once(load)):
-            return _Share(Load(element.tensor, load.indices, element.precision), {}, element, ())
         reads = prod(index.extent for index in (*element.free, *found.summed))
         if found.summed and reads > MAX_WASTE * max(prod(x.extent for x in load.free), prod(load.tensor.spec.shape)):
             raise Unsupported("a gradient would have to be scattered to positions that cannot be worked out backwards")
@@ -104,9 +140,11 @@ class Collector:
         by_stride = sorted(zip(load.indices, element.tensor.spec.strides), key=lambda pair: -pair[1])
         own = dict.fromkeys(x for position, _ in by_stride for x in sorted(position.free, key=lambda x: x.name))
         name = draft.unused_name(f"{element.tensor.name}_share")
-        stage = buffered(name, (*blocks.values(), *own), COTANGENT, torch.float32)
+        indices = (comb.chunk if comb and index is comb.index else index for index in (*blocks.values(), *own))
+        stage = buffered(name, indices, COTANGENT, torch.float32)
         draft.add_stage_buffer(stage)
-        term = build.where(found.condition, rewrite.substitute(stage.target, found.values), build.ZERO)
+        stored = _spread_out(stage.target, comb) if comb else stage.target
+        term = build.where(found.condition, rewrite.substitute(stored, found.values), build.ZERO)
         return _Share(stage.target, blocks, term, (*blocks.values(), *found.summed))
 
     def _complete(self, name: str, skip: Skip | None) -> None:
@@ -127,6 +165,13 @@ class Collector:
             total = writer.tiles("add", total, _sum(frame, share.term, sorted(share.summed, key=lambda x: x.extent)))
         frame.knowing({COTANGENT: named(total, "total")}).store(Output(element, COTANGENT))
         writer.finish(draft.unused_name(f"add_up_{element.tensor.name}"), "The shares of one gradient, in order.")
+
+
+def _spread_out(stored: Load, comb: Comb) -> Expr:
+    distance = integers.shifted(comb.index, -comb.first)
+    is_there = build.apply("eq", integers.mod(distance, comb.size), Const(0))
+    value = rewrite.substitute(stored, {comb.chunk: integers.floordiv(distance, comb.size)})
+    return build.where(is_there, value, build.ZERO)
 
 
 def _over_elements(writer: Writer, element: Load, room: int) -> Frame:

@@ -119,7 +119,8 @@ class ChunkedBackward:
             _finish(function(schedule.segments, [forward]), "walk_forward", comment, options)
             comment = "Back in time with the state's cotangent, for the gradients of what the columns read."
             options = (schedule.side_warps, schedule.side_stages, schedule.side_registers) if self._kept else options
-            _finish(function(max(schedule.segments // len(reverse), 1), reverse), "walk_back", comment, options)
+            with collector.adding_in_place():
+                _finish(function(max(schedule.segments // len(reverse), 1), reverse), "walk_back", comment, options)
         else:
             comment = "Some programs walk back in time with the state's cotangent, the others forward with the state."
             _finish(function(schedule.segments, [*reverse, forward]), "walk_both_ways", comment, options)

@@ -18,7 +18,7 @@ from torch_kband.lower.backward.chunked.chunk import Chunk, ChunkFrame, level_ha
 from torch_kband.lower.backward.chunked.course import Course, Leg
 from torch_kband.lower.backward.chunked.products import product
 from torch_kband.lower.backward.chunked.seeds import Seeds
-from torch_kband.lower.backward.collector import Collector
+from torch_kband.lower.backward.collector import Collector, Comb
 from torch_kband.lower.backward.tape import Tape
 from torch_kband.lower.backward.wiring import Wiring
 from torch_kband.lower.factorise import Recurrent
@@ -136,31 +136,35 @@ class Walks:
             if value not in loads:
                 found[value] = cotangent
                 continue
-            frame, load, cotangent = self._in_a_lane(*tape.loads[value], tiles("mul", self.seeds.factor, cotangent))
+            (frame, load), cotangent, comb = tape.loads[value], tiles("mul", self.seeds.factor, cotangent), None
+            if not load.free.isdisjoint(self._ends):
+                load, cotangent, comb = self._at_a_column(frame, load, cotangent, leg)
+                frame = frame.at(comb.chunk, Place(number))
             apart = {index: (start, 1) for index in self.form.shape.batch if (start := frame.places[index].start)}
             if load.free.isdisjoint({self.row, self.column}):
                 apart[leg.chunk] = (number, 1)
             seen[load] += 1
-            self.collector.store(frame, load, cotangent, apart, (tag, leg, seen[load]))
+            self.collector.store(frame, load, cotangent, apart, (tag, leg, seen[load]), comb=comb)
         return found
 
-    def _in_a_lane(self, frame: Frame, load: Load, cotangent: Value) -> tuple[Frame, Load, Value]:
-        """A load at an end of the chunk, as one lane of a load along its columns.
+    def _at_a_column(self, frame: Frame, load: Load, cotangent: Value, leg: Leg) -> tuple[Load, Value, Comb]:
+        """A load at an end of the chunk, as a load at one of its columns.
 
         Decays do not depend on where they are measured from, so the two chunks that meet at an end give it opposite
         cotangents, but for rounding. With both, each chunk's cotangents add up to 0 and no error spreads to earlier
         ones. With neither, as at the last column, the gradient is as right.
         """
         (before, last), tiles, column = self._ends, self.tiles, self.column
-        if load.free.isdisjoint(self._ends):
-            return frame, load, cotangent
-        lanes = tiles.lanes(frame.axis(column))
-        there = tiles("eq", lanes, 0 if before in load.free else self.size - 1)
+        first = frame.places[column].offset - leg.early * self.size
         if last in load.free:
-            there = tiles("and", there, tiles("lt", frame(integers.shifted(column, 1)), frame.writer.length(column)))
+            first, following = first + self.size - 1, frame.start_of(integers.shifted(column, self.size))
+            cotangent = tiles("where", tiles("lt", following, frame.writer.length(column)), cotangent, 0.0)
         moved = rewrite.substitute(load, {before: integers.shifted(column, -1), last: column})
         assert isinstance(moved, Load)
-        return frame, moved, tiles("where", there, cotangent, 0.0)
+        # With a spare chunk, what is proved about the buffer's bounds is the same at every length.
+        chunk, draft = Index(f"{leg.chunk.name}_end", leg.chunk.extent + 1), frame.writer.draft
+        draft.sizes[chunk] = f"{draft.size_text(leg.chunk)} + 1"
+        return moved, cotangent, Comb(column, chunk, self.size, first)
 
     def _taped(self, columns_first: bool) -> tuple[Tape, Chunk]:
         tape = Tape(self.tiles, self.wiring, self.collector, partial(product, self.tiles))
