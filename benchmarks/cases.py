@@ -11,6 +11,7 @@ from benchmarks.transformer import Transformer
 
 GROUPS = {
     "attention": list(workloads.ATTENTION),
+    "softmax": list(workloads.SOFTMAX),
     "transformer": ["transformer"],
     "recurrence": list(workloads.RECURRENCE),
     "dense": list(workloads.DENSE),
@@ -18,6 +19,7 @@ GROUPS = {
     "irregular": list(workloads.IRREGULAR),
 }
 GROUP_OF = {name: group for group, names in GROUPS.items() for name in names}
+LINEAR = ("causal_linear", "normalized_linear", "cumsum_linear", "retention", "scalar_gated")
 VECTOR_STATE = ["selective_scan", "gated_unit", "stabilized_average", "independent_rnn"]
 MATRIX_STATE = [name for name in GROUPS["recurrence"] if name not in VECTOR_STATE]
 LARGE_PRODUCTS = ["swiglu", "norm_linear_gelu", "low_rank_adapter", "linear_cross_entropy"]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from benchmarks import timing
-from benchmarks.cases import VECTOR_STATE, Case, Size, build_case
+from benchmarks.cases import LINEAR, VECTOR_STATE, Case, Size, build_case
 from benchmarks.contenders import enter, explain_regions, kind_of
 from benchmarks.reference import float64_result, relative_error
 from benchmarks.results import Cell, recording_failure
@@ -71,7 +71,7 @@ def _measure(case: Case, cells: Mapping[str, Cell], judge: Callable[[Case], Erro
                 cell["peak_mib"] = timing.peak_bytes(entrant.call) / 2**20
             calls[name], outputs[name] = entrant.call, entrant.to_workload_layout(output)
 
-    if case.name in VECTOR_STATE and not case.size.backward:
+    if case.name in (*LINEAR, *VECTOR_STATE) and not case.size.backward:
         _record_floors(case, outputs, cells)
     if case.is_long_loop and "eager" in outputs:
         _record_errors_against_eager(case, outputs, cells)

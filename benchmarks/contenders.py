@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import fla_operators, flex, liger
+from benchmarks import fla_operators, flex, liger, sdpa
 from benchmarks.cases import GROUP_OF, MODES, Case
 from benchmarks.gradients import Step, as_leaves, through
 
@@ -30,6 +30,7 @@ def contenders_of(workload: str, kinds: Collection[str]) -> list[str]:
     family = fla_operators.FAMILIES.get(workload)
     experts = [*(family.operators if family else ()), *(["flex_attention"] if workload in flex.BUILDERS else [])]
     experts += [liger.NAME] if workload == liger.WORKLOAD else []
+    experts += list(sdpa.BACKENDS) if workload == sdpa.WORKLOAD else []
     return [name for name in ("kband", "eager", "inductor", *experts) if kind_of(name) in kinds]
 
 
@@ -40,7 +41,7 @@ def reason_to_skip(workload: str, contender: str, device: str, compile_loops: bo
         return None
     if device != "cuda":
         return "needs a GPU"
-    if contender == "flex_attention":
+    if contender in ("flex_attention", *sdpa.BACKENDS):
         return None
     module, package = ("liger_kernel", "liger-kernel") if contender == liger.NAME else ("fla", "fla-core")
     return None if importlib.util.find_spec(module) else f"{package} is not installed"
@@ -62,6 +63,8 @@ def enter(case: Case, contender: str) -> Entrant:
         call = partial(torch.compile(fn, backend=contender, dynamic=False, mode=MODES[case.size.mode]), *inputs)
     elif contender == "flex_attention":
         call = flex.BUILDERS[case.name](partial(torch.compile, dynamic=False, fullgraph=True), *inputs)
+    elif contender in sdpa.BACKENDS:
+        call = partial(sdpa.causal_attention, contender, *inputs)
     elif contender == liger.NAME:
         call = liger.bind(*inputs)
     else:

@@ -57,7 +57,7 @@ def float64_result(case: Case) -> Any:
     fn = copy.deepcopy(case.fn).double() if isinstance(case.fn, torch.nn.Module) else case.fn
     if case.size.backward:
         return _float64_step(case, fn)
-    if GROUP_OF[case.name] not in ("attention", "transformer"):
+    if GROUP_OF[case.name] not in ("attention", "softmax", "transformer"):
         return in_float64(fn, case.inputs)
     # One sequence at a time, so that the float64 score matrices fit. Only the sinks have no batch axis.
     sequences = ([x[b : b + 1] if x.ndim > 1 else x for x in case.inputs] for b in range(case.size.batch))
@@ -66,7 +66,7 @@ def float64_result(case: Case) -> Any:
 
 def _float64_step(case: Case, fn: Callable[..., Any]) -> tuple[Tensor, ...]:
     leaves = [x.detach().double().requires_grad_() if x.requires_grad else x for x in as_leaves(case.inputs)]
-    if GROUP_OF[case.name] != "attention":
+    if GROUP_OF[case.name] not in ("attention", "softmax"):
         with _UnboundSteps() if case.is_loop else nullcontext():
             return Step(lambda: in_float64(fn, leaves), leaves)()
     # The score matrices of one sequence are made again when the backward pass reaches it.

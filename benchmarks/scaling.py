@@ -8,13 +8,12 @@ from typing import Any
 import torch
 
 from benchmarks import table
-from benchmarks.cases import Case, Size
+from benchmarks.cases import LINEAR, Case, Size
 from benchmarks.compare import ErrorMeasure, compare
 from benchmarks.options import make_parser, parse, positive
 from benchmarks.reference import float64_rows, relative_error
 from benchmarks.results import Cell, ResultFile, aligned, ratio
 
-LINEAR = ("causal_linear", "normalized_linear", "cumsum_linear", "retention", "scalar_gated")
 LONG = ("causal_linear", "forgetting")
 GROWTH = 10
 RANDOM_ROWS = 28

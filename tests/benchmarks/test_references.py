@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import decode, flex, liger, scaling, workloads
+from benchmarks import decode, flex, liger, scaling, sdpa, workloads
 from benchmarks.cases import VECTOR_STATE, Size, build_case
 from benchmarks.contenders import enter
 from benchmarks.reference import float64_result, float64_rows, relative_error
@@ -48,6 +48,11 @@ def test_liger_computes_the_workload_and_its_gradients():
 def test_row_formulas_agree_with_the_whole_matrix(name):
     case, rows = build_case(name, TINY), [0, 7, 23]
     assert relative_error(float64_rows(case, rows), float64_result(case)[:, :, rows]) < 1e-12
+
+
+def test_sdpa_computes_the_workload_and_its_gradients():
+    case = build_case(sdpa.WORKLOAD, replace(TINY, backward=True))
+    assert relative_error(enter(case, "sdpa_flash").call(), float64_result(case)) < 1e-5
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
