@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 import torch_kband
 from torch_kband.kernel.runner import Runner
 from torch_kband.lower.derive import derive
+from torch_kband.lower.pairwise_space import PairwiseSpace
 from torch_kband.region.run import run
 from torch_kband.region.trace import trace_region
 
@@ -38,7 +39,8 @@ def kernel_results(function, inputs, schedules=None):
     region = trace_region(function, inputs)
     space = derive(region)
     kinds = {(start.lowering, start.survey): start for start in reversed(space.starts())}
-    for schedule in schedules(space) if schedules else kinds.values():
+    split = split_in_time(space, rows=32)[1:] if isinstance(space, PairwiseSpace) and space.recurrent else []
+    for schedule in schedules(space) if schedules else [*kinds.values(), *split]:
         yield Runner(space.build(schedule), region, inputs[0].device)(*inputs)
 
 
@@ -46,6 +48,14 @@ def small_tiles(space):
     """Tiles much smaller than the test's length, so that every kind of block occurs."""
     kinds = {(start.lowering, start.survey): start for start in space.starts()}
     return [replace(start, rows=32, columns=16, values=16, warps=4) for start in kinds.values()]
+
+
+def split_in_time(space, segments=4, rows=16):
+    """Segments that catch up by themselves, and segments that join summaries."""
+    start = replace(space.starts()[0], rows=rows, segments=segments)
+    assert start.lowering == "chunked"
+    wide = "scan_by_dot" in space.choices("chunked")
+    return [replace(start, hoist=hoist, transposed=hoist, scan_by_dot=hoist and wide) for hoist in (False, True)]
 
 
 def assert_kernels_match(function, inputs, schedules=None, expected=None):

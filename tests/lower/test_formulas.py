@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks import workloads
-from tests.checks import assert_kernels_match, small_tiles
+from tests.checks import assert_kernels_match, small_tiles, split_in_time
 from tests.formulas import FORMULAS, draw_inputs
 from tests.loop_checks import slow_except
 from torch_kband.lower.pairwise_space import PairwiseSpace
@@ -36,7 +36,7 @@ def test_formula_in_16_bits(name, dtype, device):
 def test_time_split_over_programs(name, device):
     function, _ = FORMULAS[name]
     inputs = draw_inputs(function, batch=1, device=device)
-    assert_kernels_match(function, inputs, lambda space: [replace(space.starts()[0], rows=16, segments=4)])
+    assert_kernels_match(function, inputs, split_in_time)
 
 
 @pytest.mark.parametrize("name", workloads.ATTENTION)

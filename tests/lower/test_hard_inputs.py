@@ -1,7 +1,7 @@
 """Inputs on which attention kernels are known to go wrong."""
 
 import math
-from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from benchmarks import workloads
 from benchmarks.workloads import attention
 from tests import formulas
-from tests.checks import assert_kernels_match, assert_matches, followed_by_nan, kernel_results, truth_of
+from tests.checks import assert_kernels_match, assert_matches, followed_by_nan, kernel_results, split_in_time, truth_of
 from torch_kband.lift.sampling import sample_rows
 from torch_kband.region.trace import trace_region
 
@@ -39,11 +39,8 @@ def test_ragged_lengths_read_nothing_past_the_end(function, time, device):
 
 @pytest.mark.parametrize(("rows", "columns", "segments"), [(80, 80, 4), (96, 32, 1), (96, 32, 2), (32, 96, 2)])
 def test_whole_chunks_past_the_last_column_are_not_read(rows, columns, segments, device):
-    def split(space):
-        return [replace(space.starts()[0], rows=16, segments=segments)]
-
     inputs = [followed_by_nan(torch.randn(1, length, 16, device=device)) for length in (rows, columns, columns)]
-    assert_kernels_match(attention.causal_linear, inputs, split)
+    assert_kernels_match(attention.causal_linear, inputs, partial(split_in_time, segments=segments))
 
 
 @pytest.mark.parametrize(("key", "value"), [(8, 8), (48, 60), (100, 48), (256, 256), (60, 100)])
@@ -94,6 +91,24 @@ def test_segment_sums_survive_a_reset(reset, position, device):
 def test_any_base_of_a_power(gamma, device):
     *inputs, _ = formulas.draw_inputs(formulas.signed_powers, batch=1, heads=1, time=140, device=device)
     assert_kernels_match(formulas.signed_powers, [*inputs, torch.tensor([gamma], device=device)])
+
+
+def test_growth_that_overflows_only_from_before_the_first_column(device):
+    def attend(q, k, v, rate):
+        distance = torch.arange(33, device=q.device)[:, None] - torch.arange(33, device=q.device)
+        return (q @ k.mT * (rate * distance).masked_fill(distance < 0, -math.inf).exp()) @ v
+
+    inputs = [x / 1024 for x in draw(attention.taylor, device, heads=1, time=33)]
+    assert_kernels_match(attend, [*inputs, torch.tensor(2.75, device=device)], partial(split_in_time, segments=2))
+
+
+@pytest.mark.parametrize("shift", [-30.0, 0.0])
+def test_elu_plus_one_keeps_its_small_values(shift, device):
+    def attend(q, k, v):
+        return ((1 + F.elu(q)) @ (F.elu(k / 2 + 10) + 1).mT).tril() @ v
+
+    q, k, v = draw(attention.taylor, device)
+    assert_kernels_match(attend, [q + shift / 2, k - 20, v])
 
 
 def test_input_gates_far_beyond_the_range_of_exp(device):

@@ -207,6 +207,11 @@ def _floating(name: str, args: tuple[Expr, ...]) -> Expr | None:
     match name, args:
         case ("add", (Const(0.0), value)) | ("add" | "sub", (value, Const(0.0))):
             return value
+        case ("add", (Op("where" | "join" as choice, (condition, then, Op("expm1", (x,)))), Const(1.0))) | (
+            "add",
+            (Const(1.0), Op("where" | "join" as choice, (condition, then, Op("expm1", (x,))))),
+        ):
+            return _choose(choice, condition, add(then, ONE), exp(x))
         case "sub", (Const(0.0), value):
             return scale(-1, value)
         case "sub", (value, Const(constant)):

@@ -1,112 +1,99 @@
 """The chunked lowering: a program walks along time, and a state stands for all the columns before the chunk."""
 
-from torch_kband.formula.nodes import Expr, Index
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from torch_kband.formula.nodes import Index
 from torch_kband.lower.factorise import Recurrent
-from torch_kband.lower.frame import COLUMN, ROW, Frame, Place, State, block_of
-from torch_kband.lower.memory import Memory
-from torch_kband.lower.pairwise import Sweep
+from torch_kband.lower.frame import State
+from torch_kband.lower.memory_layouts import memory_kind, state_axes
 from torch_kband.lower.schedule import Schedule
-from torch_kband.lower.streamed import accumulate, channel_blocks, program_frame, write_stages
+from torch_kband.lower.streamed import channel_blocks, program_frame, write_stages
+from torch_kband.lower.summaries import Summaries
+from torch_kband.lower.walk import Walk
 from torch_kband.lower.writer import KernelDraft, Writer, cdiv
 from torch_kband.tile.builder import named
-from torch_kband.tile.program import Axis, Value
+from torch_kband.tile.program import Value
+
+
+def choices(form: Recurrent, narrow: bool) -> Mapping[str, tuple[Any, ...]]:
+    """Beside those that the streamed lowering has too."""
+    states = {state_axes(sweep, term) for sweep, terms in form.terms.items() for term in terms}
+    switches = {"hoist": _can_hoist(form), "transposed": 2 in states, "scan_by_dot": narrow and 1 in states}
+    return {"segments": (1, 2, 4, 8, 16, 32)} | {name: (False, True) for name, applies in switches.items() if applies}
+
+
+def _can_hoist(form: Recurrent) -> bool:
+    """Segments start at the first row, so no column may lie before it."""
+    return form.shift >= 0
 
 
 def write(draft: KernelDraft, form: Recurrent, schedule: Schedule) -> None:
-    shape, size, segment = form.shape, schedule.rows, Index("segment", schedule.segments)
-    write_stages(draft, shape)
-    writer = Writer(draft)
-    grid = [*channel_blocks(shape, schedule.values), *([(segment, 1)] if segment.extent > 1 else [])]
-    numbers = writer.spread(grid + [(index, 1) for index in reversed(shape.batch)])
-    tiles, walk = writer.tiles, Walk(program_frame(writer, shape, numbers, schedule.values), form, size)
-
-    first, stop = tiles.value(0), writer.length(shape.row)
-    if segment in numbers:  # a later segment catches up by itself, which costs a fraction of the full step
-        span = tiles("mul", writer.blocks(shape.row, size * segment.extent), size)
-        end = tiles("mul", writer.blocks(shape.row, size), size)
-        first = named(tiles("minimum", tiles("mul", numbers[segment], span), end), "first")
-        stop = named(tiles("minimum", tiles("add", first, span), stop), "stop")
-    state, chunks = walk.empty(), cdiv(shape.row.extent, size * segment.extent)
-    if form.lag is None:
-        every_column = (0, writer.length(form.column), size)
-        state = tiles.loop("t0", every_column, state, walk.take_in, cdiv(form.column.extent, size))
-    elif walk.shift < 0 or segment in numbers:
-        early = cdiv(max(-walk.shift, 0), size)
-        trips = early + chunks * (segment.extent - 1) / 2
-        state = tiles.loop("t0", (-early * size, first, size), state, walk.take_in, trips)
+    write_stages(draft, form.shape)
+    size, count, row = schedule.rows, schedule.segments, form.shape.row
+    summaries = _write_summaries(draft, form, schedule) if schedule.hoist and count > 1 and _can_hoist(form) else None
+    walk, segment = _program(draft, form, schedule, Index("segment", count))
+    tiles, writer, chunks = walk.tiles, walk.frame.writer, cdiv(row.extent, size * count)
+    first, stop = tiles.value(0), writer.length(row)
+    if segment:
+        first, stop = (_even if summaries or form.lag is None else _tapering)(writer, row, segment, count, size)
+    if summaries:
+        state = summaries.joined(walk, segment if segment and form.lag is not None else tiles.value(count))
+    else:
+        state = _caught_up(walk, first, count)
     tiles.loop("t0", (first, stop, size), state, walk.step, chunks)
     comment = "One chunk of time after another. The state holds all earlier columns, so the work is linear in time."
     writer.finish("chunked", comment, schedule.warps, schedule.stages, schedule.max_registers)
 
 
-class Walk:
-    """The work on one chunk, given its first row. Its columns start `shift` before that."""
+def _program(draft: KernelDraft, form: Recurrent, schedule: Schedule, segment: Index) -> tuple[Walk, Value | None]:
+    writer, shape = Writer(draft), form.shape
+    grid = [*channel_blocks(shape, schedule.values), *([(segment, 1)] if schedule.segments > 1 else [])]
+    numbers = writer.spread(grid + [(index, 1) for index in reversed(shape.batch)])
+    frame = program_frame(writer, shape, numbers, schedule.values)
+    return Walk(frame, form, schedule.rows, partial(memory_kind, schedule)), numbers.get(segment)
 
-    memory = Memory
 
-    def __init__(self, frame: Frame, form: Recurrent, size: int) -> None:
-        self.frame, self.tiles, self.form, self.size = frame, frame.tiles, form, size
-        self.shift = form.shift
-        levels: dict[tuple[Expr, ...], str] = {}  # terms that decay alike share their running maximum
-        self.memories: dict[Sweep, list[Memory]] = {sweep: [] for sweep in form.terms}
-        for sweep, terms in form.terms.items():
-            for number, term in enumerate(terms):
-                decay = (term.gap, term.log_step, term.column_log, term.column_live)
-                level = levels.setdefault(decay, f"level{len(levels) or ''}")
-                name = f"{sweep.result.name}_state{number or ''}"
-                self.memories[sweep].append(self.memory(name, level, sweep, term, form.shape.row, size))
-        self.all = [memory for group in self.memories.values() for memory in group]
+def _write_summaries(draft: KernelDraft, form: Recurrent, schedule: Schedule) -> Summaries:
+    size, count = schedule.rows, schedule.segments
+    # Under a mask, nothing reads the last segment's.
+    along, index = (form.column, count) if form.lag is None else (form.shape.row, count - 1)
+    summaries = Summaries(Index("summary", index))
+    walk, segment = _program(draft, form, schedule, summaries.index)
+    assert segment
+    span = _even(walk.frame.writer, along, segment, count, size)
+    summaries.fill(walk, segment, span, cdiv(along.extent, size * count))
+    comment = "What each segment's own columns add to the state, and how much the state fades across them."
+    walk.frame.writer.finish("summarise", comment, schedule.warps, schedule.side_stages)
+    return summaries
 
-    def empty(self) -> State:
-        return {name: value for memory in self.all for name, value in memory.empty(self.frame).items()}
 
-    def take_in(self, start: Value, state: State) -> State:
-        frame = self.at_columns(start)
-        return {name: value for memory in self.all for name, value in memory.updated(frame, state).items()}
+def _caught_up(walk: Walk, first: Value, count: int) -> State:
+    """A program takes in the columns before its first row by itself, which costs a fraction of the full step."""
+    form, size, state = walk.form, walk.size, walk.empty()
+    if form.lag is None:
+        every_column = (0, walk.frame.writer.length(form.column), size)
+        return walk.tiles.loop("t0", every_column, state, walk.take_in, cdiv(form.column.extent, size))
+    early = cdiv(max(-walk.shift, 0), size)
+    trips = early + cdiv(form.shape.row.extent, size * count) * (count - 1) / 2
+    return walk.tiles.loop("t0", (-early * size, first, size), state, walk.take_in, trips) if trips else state
 
-    def step(self, start: Value, state: State) -> State:
-        frame = self.at_rows(start)
-        for sweep in self.memories:
-            frame = frame.knowing({sweep.result: self.result(frame, sweep, state)})
-        for output in self.form.shape.outputs:
-            frame.store(output)
-        return state if self.form.lag is None else self.take_in(start, state)
 
-    def at_rows(self, start: Value) -> Frame:
-        """The frame of the chunk's rows and columns."""
-        tiles, shape, column = self.tiles, self.form.shape, self.form.column
-        rows = self._rows(start)
-        frame = self.at_columns(start).at(shape.row, rows)
-        for running in shape.running_in(shape.sweeps):  # they end at the row, so within its chunk
-            terms = frame.padded(running.term, column, 0.0, also=running.result.free)
-            frame = frame.knowing({running.result: tiles.scan("sum", terms, frame.axis(column), reverse=True)})
-        return frame
+def _even(writer: Writer, along: Index, segment: Value, count: int, size: int) -> tuple[Value, Value]:
+    tiles = writer.tiles
+    span, end = tiles("mul", writer.blocks(along, size * count), size), tiles("mul", writer.blocks(along, size), size)
+    first = named(tiles("minimum", tiles("mul", segment, span), end), "first")
+    return first, named(tiles("minimum", tiles("add", first, span), writer.length(along)), "stop")
 
-    def result(self, frame: Frame, sweep: Sweep, state: State) -> Value:
-        first, *others = self.memories[sweep]
-        total = first.read(frame, state)
-        for memory in others:
-            total = self.tiles("add", total, memory.read(frame, state))
-        if self.form.lag is not None:
-            total = self._with_own_chunk(frame, sweep, total, state)
-        return named(self.tiles.broadcast(total, frame.axes(sweep.result.free)), sweep.result.name)
 
-    def _with_own_chunk(self, frame: Frame, sweep: Sweep, earlier: Value, state: State) -> Value:
-        return accumulate(frame, sweep, sweep.weight, earlier)
+def _tapering(writer: Writer, along: Index, segment: Value, count: int, size: int) -> tuple[Value, Value]:
+    """Later segments are shorter, as they have more to catch up on. Of two, the first gets 3/5."""
+    tiles = writer.tiles
 
-    def _rows(self, start: Value) -> Place:
-        return block_of(self.frame.writer, self.form.shape.row, Axis(ROW, "r", self.size), start)
+    def start(number: Value) -> Value:
+        share = tiles("mul", number, tiles("sub", 7 * count, tiles("mul", number, 2)))
+        chunks = tiles("floordiv", tiles("mul", tiles.cast(share, "int64"), writer.blocks(along, size)), 5 * count**2)
+        return tiles("mul", tiles.cast(chunks, "int32"), size)
 
-    def at_columns(self, start: Value) -> Frame:
-        column, axis = self.form.column, Axis(COLUMN, "c", self.size)
-        # The walk follows the rows, so with fewer columns whole chunks lie past their end.
-        if not self.shift and (self.form.lag is None or self.form.shape.row.extent <= column.extent):
-            return self.frame.at(column, block_of(self.frame.writer, column, axis, start))
-        return self.frame.at(column, self._anywhere(column, axis, start, self.shift))
-
-    def _anywhere(self, index: Index, axis: Axis, start: Value, shift: int) -> Place:
-        """A block that may pass either end of the index."""
-        tiles = self.tiles
-        positions = named(tiles("sub", tiles("add", start, tiles.lanes(axis)), shift), index.name)
-        valid = tiles("and", tiles("ge", positions, 0), tiles("lt", positions, self.frame.writer.length(index)))
-        return Place(start, axis, named(valid, f"{index.name}_valid"), offset=-shift)
+    return named(start(segment), "first"), named(start(tiles("add", segment, 1)), "stop")

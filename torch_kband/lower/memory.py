@@ -8,9 +8,11 @@ import math
 
 from torch_kband.formula import build, integers, rewrite
 from torch_kband.formula.nodes import Expr, Index, Named
+from torch_kband.lower import elementary
 from torch_kband.lower.factorise import Term
 from torch_kband.lower.frame import Frame, Place, State, dot_sides
 from torch_kband.lower.pairwise import Sweep, finite_or_zero
+from torch_kband.lower.precision import Operands
 from torch_kband.tile.builder import named
 from torch_kband.tile.program import Axis, Value
 
@@ -25,6 +27,7 @@ class Memory:
         needed = term.column_log is not build.ZERO or sweep.op == "max" or (decays and is_rescaled)
         self.level = level if needed else None
         self.before, self.last = Index("before", self.column.extent), Index("last", self.column.extent)
+        self._log_name, self._factor_name = f"{name}_log_fade", f"{name}_fade"
         self.clamps_ends = any(self.column in load.free for load in (*term.gap.loads(), *term.ratio.loads()))
 
     def _features(self, frame: Frame) -> tuple[Frame, Index, Expr, Expr]:
@@ -111,7 +114,7 @@ class Memory:
         if term.dot:
             frame, feature, left, right = self._features(frame)
             operands = frame.arithmetic.operands(left, right, self.sweep.value or right, unbounded=True)
-            value = frame.contract(frame.padded(left, feature, 0.0), value, frame.axis(feature), operands)
+            value = self._looked_up(frame, frame.padded(left, feature, 0.0), value, frame.axis(feature), operands)
         value = tiles(
             "mul", value, frame(build.mul(term.row, build.exp(exponent), self._product(self.row, self.before)))
         )
@@ -146,7 +149,40 @@ class Memory:
         keys = tiles.masked(frame.places[feature].valid, frame.padded(live(right), column, 0.0), 0.0)
         plain = self.sweep.value is not None and scale is build.ONE
         operands = frame.arithmetic.operands(right, self.sweep.value or right, unbounded=not plain)
-        return after | {self.name: frame.contract(keys, values, axis, operands, kept)}
+        return after | {self.name: self._written(frame, keys, values, axis, operands, kept)}
+
+    def unfaded(self, frame: Frame) -> State:
+        """The decay across no columns, as an exponent and a factor. Those that never change are left out."""
+        ends, value = (self.last, self.before), frame.tiles.value
+        log = {} if self._gap(*ends) is build.ZERO else {self._log_name: value(0.0)}
+        return log | ({} if self._product(*ends) is build.ONE else {self._factor_name: value(1.0)})
+
+    def faded(self, frame: Frame, so_far: State) -> State:
+        """That decay, continued across the chunk."""
+        frame, ends = self._with_ends(frame), (self.last, self.before)
+        steps = {self._log_name: ("add", self._gap(*ends)), self._factor_name: ("mul", self._product(*ends))}
+        return {name: frame.tiles(op, so_far[name], frame(x)) for name, (op, x) in steps.items() if name in so_far}
+
+    def joined(self, frame: Frame, state: State, later: State) -> State:
+        """The state after further columns. `later` holds the decay across them, and the state that they alone give."""
+        tiles, after = frame.tiles, {}
+        log, factor, added = later.get(self._log_name), later.get(self._factor_name, 1.0), later.get(self.name)
+        if self.level:
+            log = tiles("add", state[self.level], log or 0.0)
+            after[self.level] = top = tiles("maximum", log, later[self.level])
+            unit = tiles("where", tiles("eq", top, -math.inf), 0.0, top)
+            log = tiles("sub", log, unit)
+            added = added and tiles("mul", added, elementary.exp(tiles, tiles("sub", later[self.level], unit)))
+        if added:
+            fade = tiles("mul", elementary.exp(tiles, log) if log else 1.0, factor)
+            after[self.name] = tiles("add", tiles("mul", state[self.name], fade), added)
+        return after
+
+    def _looked_up(self, frame: Frame, queries: Value, state: Value, axis: Axis, operands: Operands) -> Value:
+        return frame.contract(queries, state, axis, operands)
+
+    def _written(self, frame: Frame, keys: Value, values: Value, axis: Axis, operands: Operands, onto: Value) -> Value:
+        return frame.contract(keys, values, axis, operands, onto)
 
     def _raised(self, frame: Frame, state: State, faded: Value, logs: Value, axis: Axis) -> State:
         """The level after the chunk."""

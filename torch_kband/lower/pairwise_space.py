@@ -84,13 +84,14 @@ class PairwiseSpace(Drafting):
             "values": tuple(size for size in (16, 32, 64, 128, 256) if size <= self._values),
             "warps": (2, 4, 8, 16),
             "stages": (1, 2, 3, 4, 5),
+            "max_registers": (None, 168, 128),
         }
         if not self._narrow:
             choices["exact_dots"] = (False, True)
-        if lowering == "chunked":
-            choices["segments"] = (1, 2, 4, 8, 16, 32)
+        if lowering == "chunked" and self.recurrent:
+            choices |= chunked.choices(self.recurrent, self._narrow)
         else:
-            choices |= {"columns": (16, 32, 64, 128), "heads_first": (False, True), "max_registers": (None, 168, 128)}
+            choices |= {"columns": (16, 32, 64, 128), "heads_first": (False, True)}
             if self._surveyed:
                 choices["survey"] = (False, True)
             if self._narrow and any(map(streamed.can_scan_by_dot, self.shape.running)):

@@ -7,13 +7,13 @@ from torch_kband.formula import build, integers
 from torch_kband.formula.nodes import Const, Expr, Index, Load
 from torch_kband.lower.backward.chunked.diagonal import flat_on_diagonal
 from torch_kband.lower.backward.tape import Taping
-from torch_kband.lower.chunked import Walk
 from torch_kband.lower.factorise import Recurrent, Term
 from torch_kband.lower.frame import COLUMN, ROW, Frame, Place, State, block_of
 from torch_kband.lower.memory import Memory
 from torch_kband.lower.pairwise import Sweep
 from torch_kband.lower.precision import Operands
 from torch_kband.lower.streamed import accumulate
+from torch_kband.lower.walk import Walk
 from torch_kband.tile.adjoint import Edge
 from torch_kband.tile.program import Axis, Value
 
@@ -102,11 +102,9 @@ class _Memory(Memory):
 class Chunk(Walk):
     """It covers every row and every column, also those that meet none of the others."""
 
-    memory = _Memory
-
     def __init__(self, frame: Frame, form: Recurrent, size: int, columns_first: bool = False) -> None:
         """The side whose gradients are wanted should come first, so that no computed tile has to be transposed."""
-        super().__init__(frame, form, size)
+        super().__init__(frame, form, size, lambda sweep, term: _Memory)
         self._ranks = (COLUMN, ROW) if columns_first else (ROW, COLUMN)
 
     def at_columns(self, start: Value) -> Frame:
