@@ -1,8 +1,6 @@
 """A kernel enters the graph as one custom operator."""
 
-import hashlib
 import operator
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +10,7 @@ from torch.fx import Graph, Node
 from torch_kband.backend import dynamo
 from torch_kband.backend.extraction import Cut
 from torch_kband.backend.grad_modes import gradients_on
+from torch_kband.backend.library import Namespace, hashed_name
 from torch_kband.backend.snapshots import snapshot_for
 from torch_kband.kernel.plan import Kernel
 from torch_kband.kernel.runner import Runner
@@ -19,9 +18,7 @@ from torch_kband.region.graph import Region, TensorSpec
 from torch_kband.region.run import run
 
 NAMESPACE = "kband"
-_library = torch.library.Library(NAMESPACE, "FRAGMENT")
-_registering = threading.Lock()
-_registered: set[str] = set()
+_namespace = Namespace(NAMESPACE)
 
 
 def operator_for(kernel: Kernel, region: Region, device: torch.device) -> torch._ops.OpOverload:
@@ -79,19 +76,12 @@ def define_operator(
 def registered(
     kind: str, content: str, count: int, kernels: Callable[[], dict[str, Any]], fake: Callable[..., Any] | None = None
 ) -> torch._ops.OpOverload:
-    """One operator for each content, named by its hash, because compile caches know an operator by name alone."""
-    name = f"{kind}_{hashlib.sha256(content.encode()).hexdigest()[:20]}"
-    with _registering:
-        if name not in _registered:
-            by_dispatch_key = kernels()  # first, so that one that does not load leaves no operator behind
-            parameters = ", ".join(f"Tensor in{number}" for number in range(count))
-            _library.define(f"{name}({parameters}) -> Tensor[]", tags=(torch.Tag.needs_exact_strides,))
-            for key, kernel in by_dispatch_key.items():
-                _library.impl(name, kernel, key)
-            if fake:
-                torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
-            _registered.add(name)
-    return getattr(getattr(torch.ops, NAMESPACE), name).default
+    """One operator for each content. If `kernels` raises, no operator is left behind."""
+    name = hashed_name(kind, content)
+    with _namespace.lock:
+        if name not in _namespace.operators:
+            _namespace.define(name, count, kernels(), fake)
+        return _namespace.operators[name]
 
 
 def splice(graph: Graph, cut: Cut, target: torch._ops.OpOverload, sizes: Sequence[Node] = ()) -> None:
@@ -109,13 +99,9 @@ def splice(graph: Graph, cut: Cut, target: torch._ops.OpOverload, sizes: Sequenc
             if copy := snapshot_for(operation.node):
                 inputs[number] = own.call_function(copy, (inputs[number],))
         inputs += [own.call_function(torch.empty, (x,), {"dtype": torch.bool, "device": cut.device}) for x in sizes]
-        call = own.call_function(target, tuple(inputs))
-        call.meta["example_value"] = [dynamo.example(output.node) for output in cut.outputs]
-        call.meta["stack_trace"] = cut.outputs[0].node.meta.get("stack_trace")
-        for number, output in enumerate(cut.outputs):
-            result = own.call_function(operator.getitem, (call, number))
-            result.meta = dict(output.node.meta)
-            new[output.node] = result
+        outputs = [output.node for output in cut.outputs]
+        call = add_call(own, target, inputs, list(map(dynamo.example, outputs)), outputs[0])
+        new.update((output, add_result(call, number, output)) for number, output in enumerate(outputs))
         for node in (node for view in cut.views for node in (view.reader, view.node)):
             if node not in new:
                 new[node] = own.node_copy(node, lambda source: new.get(source, source))
@@ -127,6 +113,22 @@ def splice(graph: Graph, cut: Cut, target: torch._ops.OpOverload, sizes: Sequenc
         _erase_if_unused(own, node)
     if own is not graph and own.owning_module:
         own.owning_module.recompile()
+
+
+def add_call(
+    graph: Graph, target: torch._ops.OpOverload, inputs: Sequence[Node], examples: list[torch.Tensor], old: Node
+) -> Node:
+    """At the graph's point of insertion, and on the line of `old`."""
+    call = graph.call_function(target, tuple(inputs))
+    call.meta.update(example_value=examples, stack_trace=old.meta.get("stack_trace"))
+    return call
+
+
+def add_result(call: Node, number: int, old: Node) -> Node:
+    """One of the call's results, to stand for `old`."""
+    result = call.graph.call_function(operator.getitem, (call, number))
+    result.meta = dict(old.meta)
+    return result
 
 
 def _converted(graph: Graph, node: Node, device: torch.device, dtype: torch.dtype) -> Node:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from math import prod
-from operator import getitem
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from torch_kband.backend.loops.programs import arguments_of, operands_of
 from torch_kband.backend.ops.reads import Reads, Unfollowable
 from torch_kband.backend.report import Cause, Kept
 from torch_kband.backend.shares import Share
-from torch_kband.backend.splice import operator_for
+from torch_kband.backend.splice import add_call, add_result, operator_for
 from torch_kband.kernel.errors import KernelError
 from torch_kband.kernel.template import parse_template
 from torch_kband.region.graph import OwnKernel, Region, TensorSpec
@@ -74,11 +73,8 @@ def replace_op(
         target = operator_for(ledger.kernel(attempt, region, device, checked_inputs, share), region, device)
         graph = node.graph
         with graph.inserting_before(node):
-            call = result = graph.call_function(target, tuple(operands_of(node)))
-            call.meta.update(example_value=_examples(node), stack_trace=node.meta.get("stack_trace"))
-            if dynamo.is_tensor(node):
-                result = graph.call_function(getitem, (call, 0))
-                result.meta = dict(node.meta)
+            call = add_call(graph, target, operands_of(node), _examples(node), node)
+            result = add_result(call, 0, node) if dynamo.is_tensor(node) else call
         node.replace_all_uses_with(result)
         graph.erase_node(node)
 

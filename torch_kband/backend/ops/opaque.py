@@ -1,8 +1,6 @@
 """A marked call enters the graph as one operator, which runs the Python function if kband leaves it there."""
 
-import hashlib
 import itertools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,12 +9,11 @@ from typing import Any
 import torch
 
 from torch_kband.backend.dynamic.forms import Form, Results, laid_out
+from torch_kband.backend.library import Namespace, hashed_name
 from torch_kband.region.graph import TensorSpec
 
 NAMESPACE = "kband_op"
-_library = torch.library.Library(NAMESPACE, "FRAGMENT")
-_registering = threading.Lock()
-_names: set[str] = set()
+_namespace = Namespace(NAMESPACE)
 
 Flat = Callable[..., Sequence[torch.Tensor]]
 # The function's results by quicker means, or None. If its flag is set, only their gradients will be used.
@@ -35,12 +32,11 @@ class Signature:
 
 
 def define(function: Flat, signature: Signature, content: str, quick: Quick = lambda *_: None) -> torch._ops.OpOverload:
-    """Compile caches know an operator by name alone.
+    """Forward and backward are both calls by name, so cached code holds nothing of them but the signature.
 
-    Forward and backward are both calls by name, so cached code holds nothing of them but the signature, which the name
-    is a hash of. Within a process no name is used twice.
+    Within a process no name is used twice.
     """
-    stem = "call_" + hashlib.sha256(f"{signature} {content}".encode()).hexdigest()[:20]
+    stem = hashed_name("call", f"{signature} {content}")
     outputs = signature.outputs
 
     def forward(*inputs: torch.Tensor) -> list[torch.Tensor]:
@@ -55,23 +51,18 @@ def define(function: Flat, signature: Signature, content: str, quick: Quick = la
             return outputs.empty(inputs, signature.devices)
         return [spec.empty(device) for spec, device in zip(outputs, signature.devices)]
 
-    with _registering:
-        name = next(name for number in itertools.count() if (name := f"{stem}_{number}") not in _names)
-        _names.add(name)
+    with _namespace.lock:
+        name = next(name for number in itertools.count() if (name := f"{stem}_{number}") not in _namespace.operators)
         operator = _register(name, len(signature.inputs), forward, results)
         if signature.reached:
             _register_gradients(operator, name, function, quick, signature)
         else:
-            _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+            _namespace.library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     return operator
 
 
 def _register(name: str, count: int, real: Flat, fake: Flat) -> torch._ops.OpOverload:
-    parameters = ", ".join(f"Tensor in{number}" for number in range(count))
-    _library.define(f"{name}({parameters}) -> Tensor[]", tags=(torch.Tag.needs_exact_strides,))
-    _library.impl(name, torch.compiler.disable(real), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
-    return getattr(getattr(torch.ops, NAMESPACE), name).default
+    return _namespace.define(name, count, {"CompositeExplicitAutograd": torch.compiler.disable(real)}, fake)
 
 
 def _register_gradients(operator: Any, name: str, function: Flat, quick: Quick, signature: Signature) -> None:
@@ -112,7 +103,7 @@ def _register_gradients(operator: Any, name: str, function: Flat, quick: Quick, 
         found = dict(zip(signature.reached, gradients))
         return tuple(found.get(number) for number in range(count))
 
-    torch.library.register_autograd(operator, backward, setup_context=save, lib=_library)
+    torch.library.register_autograd(operator, backward, setup_context=save, lib=_namespace.library)
 
 
 @contextmanager
