@@ -10,7 +10,7 @@ from benchmarks.reference import in_float64
 from benchmarks.workloads import RECURRENCE
 from tests.checks import assert_matches
 from tests.recurrences import RECURRENCES, Entry
-from torch_kband.backend.loops.parts import Flow
+from torch_kband.backend.loops.parts import Dataflow
 from torch_kband.kernel.runner import Runner
 from torch_kband.lower.derive import derive
 from torch_kband.region.graph import TensorSpec
@@ -37,7 +37,7 @@ def _parts(function, specs, device):
     """What runs before the kernel, if anything, and the kernels for all the rest."""
     program = rolled(function, specs, [device] * len(specs))
     assert program.loops, "the loop was not recovered"
-    flow = Flow(program)
+    flow = Dataflow(program)
     # A table of Python numbers that change with the step is an input of the kernel.
     numbers = [ref for ref, step in flow.maker.items() if program.steps[step].name == "tensor"]
     if not numbers:

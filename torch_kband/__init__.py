@@ -38,12 +38,12 @@ def precompile(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Repo
 
     Call it as the model will run: with or without gradients, under its autocast, with changing sizes marked dynamic.
     """
-    from torch_kband.offline.calls import Call
+    from torch_kband.offline.calls import ModelCall
     from torch_kband.offline.run import precompile_here
 
     if not callable(model):
         raise TypeError(f"precompile takes a module or a function, not {type(model).__name__}")
-    return precompile_here(lambda run: run(Call(model, args, kwargs)))
+    return precompile_here(lambda run: run(ModelCall(model, args, kwargs)))
 
 
 @overload

@@ -20,16 +20,16 @@ from torch_kband.kernel.sized import SizedKernel
 @pytest.fixture
 def first_kernels(interpreted, monkeypatch):
     """Each family gets its first derived kernel, without the gate, and no call may pass it by."""
-    found, runner = [], sized.SizedKernel.runner
+    found, runner = [], sized.FamilyKernel.runner
 
     def first(request, family, report, note):
         space = sized_space(family)
         only = variant(space, space.starts()[0], "", checked_sizes(space, request.device))
-        found.append(sized.SizedKernel(family, request.device, SizedKernel(space.layouts.fitted, (only,))))
+        found.append(sized.FamilyKernel(family, request.device, SizedKernel(space.layouts.fitted, (only,))))
         return found[-1]
 
     monkeypatch.setattr(sized, "sized_kernel", first)
-    monkeypatch.setattr(sized.SizedKernel, "runner", lambda kernel, _: runner(kernel, refuse))
+    monkeypatch.setattr(sized.FamilyKernel, "runner", lambda kernel, _: runner(kernel, refuse))
     return found
 
 

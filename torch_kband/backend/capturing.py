@@ -37,7 +37,7 @@ _written: set[Path] = set()  # by this process
 
 @dataclass(frozen=True)
 class _Eager:
-    """In the place of a `SizedKernel`."""
+    """In the place of a `FamilyKernel`."""
 
     family: Family
     kernel = _NO_KERNEL

@@ -20,7 +20,7 @@ from torch_kband.region.graph import Region
 from torch_kband.settings import Settings
 
 if TYPE_CHECKING:
-    from torch_kband.backend.sized import SizedKernel
+    from torch_kband.backend.sized import FamilyKernel
 
 Outcome = TypeVar("Outcome")
 Resolve = Callable[[Request, RegionReport, Callable[[Exception], None]], Kernel]
@@ -153,11 +153,11 @@ class Ledger:
         attempt.kernel = self._once(attempt, key, lambda report: self._resolve(request, report, self._note))
         return attempt.kernel
 
-    def sized_kernel(self, attempt: Attempt, request: Request, key: Hashable, family: Family) -> "SizedKernel":
+    def sized_kernel(self, attempt: Attempt, request: Request, key: Hashable, family: Family) -> "FamilyKernel":
         """Families with equal keys are equal."""
         from torch_kband.backend import sized
 
-        def resolve(report: RegionReport) -> "SizedKernel":
+        def resolve(report: RegionReport) -> "FamilyKernel":
             return sized.sized_kernel(request, family, report, self._note)
 
         found = self._once(attempt, (key, request.device), resolve)

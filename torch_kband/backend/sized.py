@@ -8,17 +8,17 @@ import torch
 from torch_kband.backend.lookup import Lookup
 from torch_kband.backend.report import RegionReport
 from torch_kband.backend.resolve import Request, fill_in
-from torch_kband.kernel import sized
 from torch_kband.kernel.plan import Kernel
+from torch_kband.kernel.sized import SizedKernel
 from torch_kband.kernel.sized_runner import Fallback, SizedRunner
 from torch_kband.region.family import Family
 
 
 @dataclass(frozen=True)
-class SizedKernel:
+class FamilyKernel:
     family: Family
     device: torch.device
-    kernels: sized.SizedKernel
+    kernels: SizedKernel
 
     @property
     def kernel(self) -> Kernel:
@@ -36,7 +36,7 @@ class SizedKernel:
 
 def sized_kernel(
     request: Request, family: Family, report: RegionReport, note: Callable[[Exception], None]
-) -> SizedKernel:
+) -> FamilyKernel:
     """As `resolve`. `request.region` is the family's region at the traced sizes."""
     settings = request.settings
     report.key, lookup = family.key[:16], Lookup(request, report, note, family)
@@ -50,4 +50,4 @@ def sized_kernel(
                 entry = lookup.keep(search_family(request, family, lookup.results))
     fill_in(report, entry)
     assert entry.sized is not None
-    return SizedKernel(family, request.device, sized.SizedKernel.from_dict(entry.sized))
+    return FamilyKernel(family, request.device, SizedKernel.from_dict(entry.sized))

@@ -12,7 +12,7 @@ from torch_kband.backend.report import Report
 
 
 @dataclass(frozen=True)
-class Call:
+class ModelCall:
     model: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -23,7 +23,7 @@ class Call:
             return explain_call(self.model, self.args, self.kwargs, mode, options, self.is_throwaway)
 
 
-Run = Callable[[Call], Report]
+Run = Callable[[ModelCall], Report]
 # Hands each of its calls to the function, and joins the reports. It may be asked more than once.
 Calls = Callable[[Run], Report]
 

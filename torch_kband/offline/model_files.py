@@ -15,7 +15,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_kband import files
-from torch_kband.offline.calls import Call
+from torch_kband.offline.calls import ModelCall
 from torch_kband.offline.sizes import BadInput, Point
 from torch_kband.offline.spread import tell
 
@@ -57,7 +57,7 @@ def in_words(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10) * 2)[0]:.600}"
 
 
-def call_at(file: ModelFile, point: Point, device: torch.device, train: bool) -> Call:
+def call_at(file: ModelFile, point: Point, device: torch.device, train: bool) -> ModelCall:
     model, inputs = file.model(point.tops, device, train), file.inputs(point.values)
     moved: dict[int, torch.Tensor] = {}  # a tensor that is passed twice stays one
     for x in _tensors(inputs):
@@ -77,7 +77,7 @@ def call_at(file: ModelFile, point: Point, device: torch.device, train: bool) ->
         for x in moved.values():  # a bare function: the layers before it will want gradients
             x.requires_grad_(x.is_floating_point())
     args, kwargs = tree_map_only(torch.Tensor, lambda x: moved[id(x)], inputs)
-    return Call(model, args, kwargs, is_throwaway=True)
+    return ModelCall(model, args, kwargs, is_throwaway=True)
 
 
 def _tensors(inputs: Inputs) -> list[torch.Tensor]:

@@ -13,7 +13,7 @@ from torch_kband.backend.dynamic.halves import Outline, SizedHalves
 from torch_kband.backend.dynamic.recordings import Recordings, Verdict
 from torch_kband.backend.dynamic.template import Template
 from torch_kband.backend.loops.carve import Core
-from torch_kband.backend.loops.parts import Flow
+from torch_kband.backend.loops.parts import Dataflow
 from torch_kband.backend.loops.repeats import MIN_STEPS
 from torch_kband.backend.report import Cause, Kept
 from torch_kband.backend.splice import define_operator
@@ -49,8 +49,8 @@ class Staged:
         self.typical = self.flow_at(tuple(_TYPICAL_LENGTH if x else _TYPICAL_BATCH for x in recordings.are_lengths))
         self.traced = recordings.traced if self.is_regular else recordings.high
 
-    def flow_at(self, sizes: Sequence[symbols.Expr]) -> Flow:
-        return Flow(self._template.at(sizes))
+    def flow_at(self, sizes: Sequence[symbols.Expr]) -> Dataflow:
+        return Dataflow(self._template.at(sizes))
 
     def outline(self, core: Core) -> Outline:
         """Its free sizes are dimensions of its own inputs, such as T - 1 or batch * heads."""

@@ -8,7 +8,7 @@ import torch
 
 from torch_kband.backend.launches.blocks import Tuned, has_bare_loads, text_of
 from torch_kband.backend.launches.memory import Fill, Memory
-from torch_kband.backend.launches.recording import Call, Launch, Recorder
+from torch_kband.backend.launches.recording import KernelCall, Launch, Recorder
 from torch_kband.backend.launches.source import unique
 from torch_kband.backend.ops.reads import Unfollowable
 from torch_kband.kernel.template import MOST_CHOICES, MOST_KNOBS
@@ -128,7 +128,7 @@ class PlanWriter:
             lines += [f"if {chooser} {'>=' if call is launch[-1] else '=='} {number}:", f"    {self._call(call, own)}"]
         return lines
 
-    def _call(self, call: Call, warps: str | None) -> str:
+    def _call(self, call: KernelCall, warps: str | None) -> str:
         follows = any(x in self._resized for x in call.arguments if isinstance(x, Memory))
 
         def size(number: int) -> str:

@@ -36,14 +36,14 @@ _PLACE_NAMES = frozenset({"storage_offset", "storage", "untyped_storage", "const
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     function: str
     grid: tuple[int, ...]
     arguments: tuple[Memory | int, ...]
     options: dict[str, int]
 
 
-Launch = tuple[Call, ...]  # one for each config of its autotuner
+Launch = tuple[KernelCall, ...]  # one for each config of its autotuner
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Recorder(Sandbox):
         except Unfollowable as reason:
             self._refuse(str(reason))
 
-    def _calls(self, path: Path, grid: Any, args: Any, kwargs: dict[str, Any], is_tuned: bool) -> Iterator[Call]:
+    def _calls(self, path: Path, grid: Any, args: Any, kwargs: dict[str, Any], is_tuned: bool) -> Iterator[KernelCall]:
         self._reads.pin(path)
         kernel, inner = self._reads.real[path], (*path, "fn")
         named = dict(zip(kernel.arg_names, args))
@@ -134,7 +134,9 @@ class Recorder(Sandbox):
             raise Unfollowable(f"its autotuner has {len(configs)} configs, and the limit is {MOST_CONFIGS}")
         return configs
 
-    def _call(self, path: Path, kernel: Any, grid: Any, args: Any, kwargs: dict[str, Any], is_tuned: bool) -> Call:
+    def _call(
+        self, path: Path, kernel: Any, grid: Any, args: Any, kwargs: dict[str, Any], is_tuned: bool
+    ) -> KernelCall:
         signature = inspect.signature(kernel.fn)
         parameters = signature.parameters
         for name, value in kwargs.items():
@@ -153,7 +155,7 @@ class Recorder(Sandbox):
         baked = {name: line for name, x in given.items() if (line := self._baked(kernel, parameters[name], x))}
         shifts = {n: int(x.storage_offset()) for n, x in given.items() if isinstance(x, torch.Tensor)}
         passed = [x for name, x in given.items() if name not in baked]
-        return Call(
+        return KernelCall(
             self.source.function(path, baked, {name: shift for name, shift in shifts.items() if shift}),
             self.blocks.tie(tree_of(kernel), given, sizes, sized),
             tuple(self.memories.of(x) if isinstance(x, torch.Tensor) else x for x in passed),

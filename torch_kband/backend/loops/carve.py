@@ -7,7 +7,7 @@ from math import prod
 
 import torch
 
-from torch_kband.backend.loops.parts import Flow
+from torch_kband.backend.loops.parts import Dataflow
 from torch_kband.lift import lifter  # noqa: F401  (it fills the table of rules)
 from torch_kband.lift.call import REMAPS, RULES
 from torch_kband.region.graph import Ref, Region, Step, TensorSpec
@@ -49,7 +49,7 @@ class Core:
     taken: frozenset[int]  # the loop and the steps after it. Those before it are only copied
 
 
-def cores(flow: Flow, loop: int, taken: Collection[int] = ()) -> list[Core]:
+def cores(flow: Dataflow, loop: int, taken: Collection[int] = ()) -> list[Core]:
     """From the largest to the bare loop. `taken` holds the steps of the cores of earlier loops."""
     carver = _Carver(flow, loop, taken)
     found, bare = [carver.core(before, after) for before, after in _REACHES], carver.core(_NONE, _NONE)
@@ -58,7 +58,7 @@ def cores(flow: Flow, loop: int, taken: Collection[int] = ()) -> list[Core]:
 
 
 class _Carver:
-    def __init__(self, flow: Flow, loop: int, taken: Collection[int]) -> None:
+    def __init__(self, flow: Dataflow, loop: int, taken: Collection[int]) -> None:
         self.flow, self.loop, self.taken = flow, loop, taken
         self.steps, self.specs = flow.region.steps, flow.region.specs
         own = self.steps[loop].loop

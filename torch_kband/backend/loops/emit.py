@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 from torch_kband.backend import dynamo
 from torch_kband.backend.grad_modes import UNEXPLAINED, refusal
 from torch_kband.backend.loops.carve import Core
-from torch_kband.backend.loops.parts import Flow
+from torch_kband.backend.loops.parts import Dataflow
 from torch_kband.backend.loops.span import Span, same_tensor
 from torch_kband.backend.snapshots import snapshot_for
 from torch_kband.region.graph import Ref, Step, TensorSpec
@@ -31,7 +31,7 @@ class Emitter:
         self.added: list[Node] = []
         self.new: dict[Node, Node] = {}  # for each node of the span that is needed later
 
-    def emit(self, flow: Flow, calling: Sequence[tuple[Core, Any]]) -> None:
+    def emit(self, flow: Dataflow, calling: Sequence[tuple[Core, Any]]) -> None:
         """Each core comes with the operator that stands for it. Any other loop is written out step by step."""
         span, examples = self.span, dynamo.on_examples(self.span.inputs[0], self.trains)
         try:
@@ -93,11 +93,11 @@ class Emitter:
             node = self._call(aten._to_copy.default, node, device=self.device, non_blocking=self.device.type == "cuda")
         return node
 
-    def _values(self, flow: Flow, refs: Sequence[Ref], values: dict[Ref, Node]) -> list[Node]:
+    def _values(self, flow: Dataflow, refs: Sequence[Ref], values: dict[Ref, Node]) -> list[Node]:
         for position in sorted(flow.leading_to(refs, values)):
             step, results = flow.region.steps[position], flow.results[position]
             if loop := step.loop:
-                operands, body = [values[ref] for ref in step.refs()], partial(self._inlined, Flow(loop.body))
+                operands, body = [values[ref] for ref in step.refs()], partial(self._inlined, Dataflow(loop.body))
                 values.update(zip(results, unrolled(loop, operands, body, self._call)))
             else:
                 used = [part for part, ref in enumerate(results) if flow.readers[ref]]
@@ -111,7 +111,7 @@ class Emitter:
         node = self._call(step_operator(step), *args, **kwargs)
         return [node] if dynamo.is_tensor(node) else [self._call(getitem, node, part) for part in parts]
 
-    def _inlined(self, body: Flow, inputs: list[Node]) -> list[Node]:
+    def _inlined(self, body: Dataflow, inputs: list[Node]) -> list[Node]:
         return self._values(body, body.region.outputs, dict(zip(body.inputs, inputs)))
 
     def _finish(self, results: list[Node], memories: set[int]) -> None:

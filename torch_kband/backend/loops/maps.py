@@ -4,7 +4,7 @@ from math import prod
 
 import torch
 
-from torch_kband.backend.loops.parts import Assembly
+from torch_kband.backend.loops.parts import RegionBuilder
 from torch_kband.region.graph import Loop, Ref, Region
 from torch_kband.region.run import run
 from torch_kband.region.trace import Untraceable, trace
@@ -14,13 +14,13 @@ def without_maps(program: Region, device: torch.device) -> Region:
     """Only beside a loop that does carry something, whose kernel can then take that work in."""
     if len({bool(loop.carries) for loop in program.loops}) < 2:
         return program
-    assembly = Assembly(program.inputs)
+    builder = RegionBuilder(program.inputs)
     refs = {Ref(number): Ref(number) for number in range(len(program.inputs))}
     for step in program.steps:
         whole = _at_once(loop, program, device) if (loop := step.loop) and not loop.carries else None
-        results = assembly.inline(whole, [refs[ref] for ref in step.refs()]) if whole else assembly.add(step, refs)
+        results = builder.inline(whole, [refs[ref] for ref in step.refs()]) if whole else builder.add(step, refs)
         refs.update({Ref(number): ref for number, ref in enumerate(results, len(refs))})
-    return assembly.region((refs[ref] for ref in program.outputs), program.allow_tf32)
+    return builder.region((refs[ref] for ref in program.outputs), program.allow_tf32)
 
 
 def _at_once(loop: Loop, program: Region, device: torch.device) -> Region | None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from torch_kband.region.graph import Ref, Region, Step, TensorSpec
 
 
-class Assembly:
+class RegionBuilder:
     def __init__(self, inputs: Iterable[TensorSpec]) -> None:
         self.inputs, self.steps = tuple(inputs), list[Step]()
         self.count = len(self.inputs)
@@ -26,7 +26,7 @@ class Assembly:
         return Region(self.inputs, tuple(self.steps), tuple(outputs), allow_tf32)
 
 
-class Flow:
+class Dataflow:
     """Which step of a region makes each tensor, and which steps read it. Steps go by their positions."""
 
     def __init__(self, region: Region) -> None:
@@ -59,8 +59,8 @@ class Flow:
                 pending += [position, *self.operands[position][::-1]]
 
     def between(self, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> Region:
-        assembly = Assembly(self.region.specs[ref.number] for ref in inputs)
+        builder = RegionBuilder(self.region.specs[ref.number] for ref in inputs)
         refs = {ref: Ref(number) for number, ref in enumerate(inputs)}
         for position in self.leading_to(outputs, set(inputs)):
-            refs.update(zip(self.results[position], assembly.add(self.region.steps[position], refs)))
-        return assembly.region((refs[ref] for ref in outputs), self.region.allow_tf32)
+            refs.update(zip(self.results[position], builder.add(self.region.steps[position], refs)))
+        return builder.region((refs[ref] for ref in outputs), self.region.allow_tf32)

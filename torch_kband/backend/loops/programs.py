@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from torch_kband.backend import dynamo
 from torch_kband.backend.loops import calls
-from torch_kband.backend.loops.parts import Assembly
+from torch_kband.backend.loops.parts import RegionBuilder
 from torch_kband.backend.loops.span import Span
 from torch_kband.backend.operations import IN_PLACE
 from torch_kband.backend.ops.bodies import Body
@@ -111,7 +111,7 @@ def results_of(node: Node, value: Any = None, start: int = 0) -> Iterator[tuple[
 
 def with_neighbours(span: Span, node: Node, program: Region, blocks: Blocks) -> Region:
     """The program of a span around one node, from the program of that node's body."""
-    assembly = Assembly(_layouts(span.inputs)[0])
+    builder = RegionBuilder(_layouts(span.inputs)[0])
     refs = {x: Ref(number) for number, x in enumerate(span.inputs)}
 
     def add(nodes: list[Node]) -> None:
@@ -121,17 +121,17 @@ def with_neighbours(span: Span, node: Node, program: Region, blocks: Blocks) -> 
             traced = trace(partial(_run, nodes, inputs, outputs, [], blocks), *_layouts(inputs))
             if not traced.faithful or traced.random:
                 raise Untraceable("a call next to the loop cannot be traced")
-            refs.update(zip(outputs, assembly.inline(traced.region, [refs[x] for x in inputs])))
+            refs.update(zip(outputs, builder.inline(traced.region, [refs[x] for x in inputs])))
 
     following = {node}
     for member in span.nodes:
         if not following.isdisjoint(member.all_input_nodes):
             following.add(member)
     add([x for x in span.nodes if x not in following])
-    results = assembly.inline(program, [refs[x] for x in operands_of(node)])
+    results = builder.inline(program, [refs[x] for x in operands_of(node)])
     refs.update((x, results[number]) for x, number in results_of(node))
     add([x for x in span.nodes if x in following and x not in refs and x is not node and not _unpacks(x, node)])
-    return assembly.region((refs[x] for x in span.outputs), program.allow_tf32)
+    return builder.region((refs[x] for x in span.outputs), program.allow_tf32)
 
 
 def _unpacks(part: Node, call: Node) -> bool:

@@ -22,7 +22,7 @@ from torch_kband.backend.loops.emit import Emitter
 from torch_kband.backend.loops.lengths import fix_lengths
 from torch_kband.backend.loops.maps import without_maps
 from torch_kband.backend.loops.opened import Opened
-from torch_kband.backend.loops.parts import Flow
+from torch_kband.backend.loops.parts import Dataflow
 from torch_kband.backend.loops.programs import Blocks, Programs, arguments_of, operands_of, with_neighbours
 from torch_kband.backend.loops.repeats import MIN_STEPS
 from torch_kband.backend.loops.sites import Site, find_sites
@@ -102,7 +102,7 @@ class LoopStage:
             if self._replace_launches(site, blocks):
                 return
             raise
-        flow = Flow(without_maps(program, site.device))
+        flow = Dataflow(without_maps(program, site.device))
         if site.has_gradients and not active and not any(map(is_ever_written, filter(dynamo.is_tensor, span.nodes))):
             raise refusal(UNEXPLAINED, site.nodes[0])
         calling, eager = self._resolve(site, span, flow, active)
@@ -181,7 +181,7 @@ class LoopStage:
         span = span_of(site.nodes, site.device, stops, neighbours=False)
         return span, with_neighbours(span, node, program, blocks), modes.active(span.inputs, span.nodes)
 
-    def _resolve(self, site: Site, span: Span, flow: Flow, active: list[int]) -> tuple[list[tuple[Core, Any]], int]:
+    def _resolve(self, site: Site, span: Span, flow: Dataflow, active: list[int]) -> tuple[list[tuple[Core, Any]], int]:
         """The operator for each loop that is not to be written out, and how many of these run it eagerly."""
         calling: list[tuple[Core, Any]] = []
         device, eager = site.device, 0
@@ -261,7 +261,7 @@ class LoopStage:
         return estimated_share(region, sum(x.line == site.line for x in self._sites), others, site.device)
 
 
-def _core_inputs(inputs: Values, flow: Flow, core: Core, device: torch.device) -> list[torch.Tensor] | None:
+def _core_inputs(inputs: Values, flow: Dataflow, core: Core, device: torch.device) -> list[torch.Tensor] | None:
     if not (values := inputs()):
         return None
     try:

@@ -21,7 +21,7 @@ from torch_kband.offline.bench.agreement import Agreement, agreement, limits_of
 from torch_kband.offline.bench.rows import Row
 from torch_kband.offline.bench.run import Options
 from torch_kband.offline.bench.truth import in_float64
-from torch_kband.offline.calls import Call, leaving_no_trace
+from torch_kband.offline.calls import ModelCall, leaving_no_trace
 from torch_kband.offline.model_files import Inputs, in_words, open_model
 from torch_kband.offline.sizes import BadInput
 
@@ -117,7 +117,7 @@ class Trial:
         self._result("eager", self._model, inputs, 0)  # a model that fails by itself must not look like kband's fault
         release_memory()  # the search's workers need the room
         self._begin("kband")
-        report = Call(self._model, *inputs).report(self._mode)
+        report = ModelCall(self._model, *inputs).report(self._mode)
         self._row.regions = [{name: getattr(x, name) for name in _REGION_FIELDS} for x in report.regions]
         return torch.compile(self._model, backend="kband", mode=self._mode, dynamic=False)
 

@@ -4,7 +4,7 @@ from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.nodes import Expr, Index
 from torch_kband.lower.backward.steps.frame import StepFrame, key
 from torch_kband.lower.backward.steps.handover import Handover
-from torch_kband.lower.backward.steps.kept import Kept
+from torch_kband.lower.backward.steps.kept import KeptStates
 from torch_kband.lower.backward.steps.outward import Outward
 from torch_kband.lower.backward.steps.route import LARGEST_TILE, Route
 from torch_kband.lower.backward.steps.walker import Span, Walker
@@ -86,7 +86,7 @@ class _Homeward(Walker):
                 return self._block(start, starts.load(self.plain, tiles("floordiv", start, chunk)), carried)
 
             return self.loop(span, carried, from_start, backwards=True)
-        scratch = Kept(route, "block_starts", Index("block", chunk // self.rows), by_segment=True)
+        scratch = KeptStates(route, "block_starts", Index("block", chunk // self.rows), by_segment=True)
 
         def one_chunk(first: Value, carried: State) -> State:
             own = first, named(tiles("minimum", tiles("add", first, chunk), self.length), "chunk_stop")

@@ -16,7 +16,7 @@ from torch_kband.tile.builder import Operand, named
 from torch_kband.tile.program import Value
 
 
-class Kept:
+class KeptStates:
     """A `State` for each slot. Programs that differ in an index which a carry lacks each have their own copy."""
 
     def __init__(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch_kband.formula.nodes import Index
 from torch_kband.lower.backward.steps.frame import StepFrame, key
-from torch_kband.lower.backward.steps.kept import Kept
+from torch_kband.lower.backward.steps.kept import KeptStates
 from torch_kband.lower.backward.steps.route import Route
 from torch_kband.lower.backward.steps.transfer import Transfer
 from torch_kband.lower.backward.steps.walker import Walker
@@ -18,9 +18,12 @@ class Outward:
 
     def __init__(self, route: Route) -> None:
         self.route, schedule, form = route, route.schedule, route.walk.form
-        self.starts, self.end = Kept(route, "chunk_starts", route.chunks), Kept(route, "last_state", Index("last", 1))
+        self.starts, self.end = (
+            KeptStates(route, "chunk_starts", route.chunks),
+            KeptStates(route, "last_state", Index("last", 1)),
+        )
         self.transfer = Transfer(route) if route.segment.extent > 1 and route.active else None
-        self._composed: dict[Composable, Kept] = {}
+        self._composed: dict[Composable, KeptStates] = {}
         if not form.carries:
             return
         if schedule.hoist and route.segment.extent > 1:
@@ -112,7 +115,7 @@ class Outward:
             state |= {name: tiles.broadcast(value, axes) for name, value in zip(_names(part), part.identity)}
         state = walker.loop(walker.span(walker.segment), state, one_block)
         like = {name: part.carries[0] for part in level for name in _names(part)}
-        kept = Kept(self.route, "summaries", self.route.segment, like)
+        kept = KeptStates(self.route, "summaries", self.route.segment, like)
         kept.store(walker.frame, walker.segment, state)
         self._composed |= dict.fromkeys(level, kept)
         walker.finish("compose", "The steps of each segment of time, composed into one.", None)

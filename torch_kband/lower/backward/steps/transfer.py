@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.recurrence import Carry, Recurrence
 from torch_kband.lower.backward.steps.frame import StepFrame, key
-from torch_kband.lower.backward.steps.kept import Kept
+from torch_kband.lower.backward.steps.kept import KeptStates
 from torch_kband.lower.backward.steps.route import Route
 from torch_kband.lower.frame import State
 from torch_kband.tile.builder import Builder
@@ -41,7 +41,7 @@ class Transfer:
         self._offsets = {key(carry): f"{key(carry)}_offset" for carry in route.active}
         self._like = {self._slopes[key(late), key(early)]: early for late, early in pairs}
         self._like |= {self._offsets[key(carry)]: carry for carry in route.active}
-        self.kept = Kept(route, "transfers", route.segment, self._like)
+        self.kept = KeptStates(route, "transfers", route.segment, self._like)
 
     def of_no_step(self, frame: StepFrame) -> State:
         ones = {name for (late, early), name in self._slopes.items() if late == early}

@@ -29,7 +29,7 @@ class Term:
 
 
 @dataclass
-class Flow:
+class CotangentFlow:
     row: Index
     column: Index
     running: Sequence[Running]
@@ -37,16 +37,20 @@ class Flow:
     terms: dict[Index, list[Term]] = field(default_factory=dict)  # of the row, and of the column
     entries: dict[Load, Expr] = field(default_factory=dict)  # cotangents of loads that vary with both
 
-    def changed(self, change: rewrite.Visit, side: Index) -> "Flow":
+    def changed(self, change: rewrite.Visit, side: Index) -> "CotangentFlow":
         """With the terms of one side alone."""
         running = [replace(each, term=change(each.term)) for each in self.running]
         arriving = {slope: change(cotangent) for slope, cotangent in self.arriving.items()}
-        return Flow(self.row, self.column, running, arriving, {side: [x.changed(change) for x in self.terms[side]]})
+        return CotangentFlow(
+            self.row, self.column, running, arriving, {side: [x.changed(change) for x in self.terms[side]]}
+        )
 
 
-def flow_of(seeds: Iterable[Seed], row: Index, column: Index, running: Sequence[Running], is_source: IsActive) -> Flow:
+def flow_of(
+    seeds: Iterable[Seed], row: Index, column: Index, running: Sequence[Running], is_source: IsActive
+) -> CotangentFlow:
     """The cotangent of a running sum's term is left as a name, its slope, which `running.step` supplies."""
-    seeds, flow = list(seeds), Flow(row, column, running, terms={row: [], column: []})
+    seeds, flow = list(seeds), CotangentFlow(row, column, running, terms={row: [], column: []})
     summed: dict[Expr, Expr] = {each.result: each.term for each in running}
     is_active: IsActive = derivatives.activity(lambda x: is_active(summed[x]) if x in summed else is_source(x))
     for each in reversed(running):
@@ -66,20 +70,22 @@ def flow_of(seeds: Iterable[Seed], row: Index, column: Index, running: Sequence[
     return flow
 
 
-def _leaves(flow: Flow, seeds: Sequence[Seed], is_active: IsActive) -> dict[Expr, Expr]:
+def _leaves(flow: CotangentFlow, seeds: Sequence[Seed], is_active: IsActive) -> dict[Expr, Expr]:
     leaves = derivatives.pulled(seeds, is_active, lambda node: not {flow.row, flow.column} <= node.free)
     computed = {node for seed in seeds for part in seed for node in part.walk()}
     return {leaf: _factored(cotangent, computed) for leaf, cotangent in leaves.items() if cotangent is not build.ZERO}
 
 
-def _add_term(flow: Flow, target: Expr, weight: Expr, feature: Index | None = None, dot: Expr | None = None) -> None:
+def _add_term(
+    flow: CotangentFlow, target: Expr, weight: Expr, feature: Index | None = None, dot: Expr | None = None
+) -> None:
     live, weight = derivatives.unmasked(weight)
     scale, weight = build.constant_factor(weight)
     term = Term(target, build.where(live, weight, build.ZERO), scale, feature, dot)
     flow.terms[flow.column if flow.column in target.free else flow.row].append(term)
 
 
-def _open(flow: Flow, fold: Expr, cotangent: Expr, is_active: IsActive) -> None:
+def _open(flow: CotangentFlow, fold: Expr, cotangent: Expr, is_active: IsActive) -> None:
     if not isinstance(fold, Reduce) or fold.op != "sum":
         raise Unsupported("a gradient through a maximum or running sum over the features of each pair")
     feature, body = rewrite.opened(fold, Index("d0", fold.index.extent))  # as `Frame.with_features` names it

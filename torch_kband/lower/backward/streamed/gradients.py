@@ -14,9 +14,9 @@ from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.nodes import Expr, Index, Load
 from torch_kband.lower.backward.collector import Collector
 from torch_kband.lower.backward.streamed.entries import write_entries
-from torch_kband.lower.backward.streamed.flow import Flow, IsActive, flow_of
+from torch_kband.lower.backward.streamed.flow import CotangentFlow, IsActive, flow_of
 from torch_kband.lower.backward.streamed.loss import Loss
-from torch_kband.lower.backward.streamed.results import Kept, can_ride, write_results
+from torch_kband.lower.backward.streamed.results import KeptResults, can_ride, write_results
 from torch_kband.lower.backward.streamed.running import Checkpoints
 from torch_kband.lower.backward.streamed.sides import Side, write_columns, write_rows
 from torch_kband.lower.backward.streamed.task import Task
@@ -73,7 +73,7 @@ def _reached(task: Task) -> set[Expr]:
 
 
 class _Writing:
-    def __init__(self, task: Task, kept: Kept, schedule: Schedule) -> None:
+    def __init__(self, task: Task, kept: KeptResults, schedule: Schedule) -> None:
         self.task, self.kept, self.shape, self.schedule = task, kept, task.shape, schedule
         self.turned = replace(
             schedule,
@@ -117,7 +117,7 @@ class _Writing:
         for group in ([term for term in terms if term not in alone], *([term] for term in alone)):
             write_columns(self.task, replace(side, flow=replace(side.flow, terms={column: group})), self.turned)
 
-    def _flows(self, sweeps: Sequence[Sweep], is_source: IsActive) -> list[tuple[Flow, list[Sweep]]]:
+    def _flows(self, sweeps: Sequence[Sweep], is_source: IsActive) -> list[tuple[CotangentFlow, list[Sweep]]]:
         flows = []
         for own in by_column([sweep for sweep in sweeps if sweep.result in self.task.cotangents]):
             running = [replace(each, term=self.kept.loaded(each.term)) for each in self.shape.running_in(own)]
@@ -125,7 +125,9 @@ class _Writing:
             flows.append((flow_of(seeds, self.shape.row, own[0].column, running, is_source), own))
         return flows
 
-    def _side(self, flow: Flow, sweeps: list[Sweep], held: Index, checkpoints: Checkpoints | None = None) -> Side:
+    def _side(
+        self, flow: CotangentFlow, sweeps: list[Sweep], held: Index, checkpoints: Checkpoints | None = None
+    ) -> Side:
         turned = held is flow.column
         blocks = find_blocks(self.task.draft, self.shape, sweeps, self.turned if turned else self.schedule, turned)
         mask = replace(blocks.mask, guards=tuple(map(self.kept.loaded, blocks.mask.guards)))

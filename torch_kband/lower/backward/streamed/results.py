@@ -31,7 +31,7 @@ _TIE = 2.0**-21
 
 
 @dataclass(frozen=True)
-class Kept:
+class KeptResults:
     """What the function leaves in buffers, beside the task's cotangents."""
 
     results: dict[Expr, Expr]  # those that weights read
@@ -62,7 +62,7 @@ def can_ride(shape: Pairwise) -> bool:
     return not shape.running and not any(sweep.value or sweep.level for sweep in shape.sweeps)
 
 
-def write_results(task: Task, schedule: Schedule, reached: Collection[Expr], ride: bool) -> Kept:
+def write_results(task: Task, schedule: Schedule, reached: Collection[Expr], ride: bool) -> KeptResults:
     """`reached` are the results that gradients flow through. With `ride`, it also gives the rows' gradients."""
     shape, row = with_loaded_columns(task.operands, task.shape), task.shape.row
     own = [sweep for sweep in task.shape.sweeps if sweep.result in reached]
@@ -102,7 +102,7 @@ def write_results(task: Task, schedule: Schedule, reached: Collection[Expr], rid
     read = {x for expr in (*(s.weight for s in shape.sweeps), *(r.term for r in shape.running)) for x in expr.names()}
     results: dict[Expr, str] = {x.result: x.result.name for x in shape.sweeps if x.result in read or x.op == "max"}
     results |= {finite_or_zero(build.apply("stop", x.peak)): "shift" for x in shape.sweeps if x.peak}
-    kept = Kept(
+    kept = KeptResults(
         {result: task.keep(frame, f"row_{stem}", frame(result)) for result, stem in results.items()},
         {x.result: _kept_shares(task, frame, x, *ties[x.result]) for x in own if x.result in ties},
     )

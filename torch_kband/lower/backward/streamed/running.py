@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from torch_kband.formula import build, integers
 from torch_kband.formula.nodes import Expr, Index, Load, Named
-from torch_kband.lower.backward.streamed.flow import Flow
+from torch_kband.lower.backward.streamed.flow import CotangentFlow
 from torch_kband.lower.backward.streamed.task import Task, store
 from torch_kband.lower.frame import ROW, Frame, Place, State
 from torch_kband.lower.mask import Band
@@ -20,14 +20,14 @@ from torch_kband.tile.program import Value
 _RESIDUE = 2.0**-21
 
 
-def start(frame: Frame, flow: Flow) -> State:
+def start(frame: Frame, flow: CotangentFlow) -> State:
     """What is left of a total has 64 bits, so that nothing is left once its last term has gone by."""
     zeros = frame.tiles.broadcast(0.0, (frame.axis(flow.row),))
     totals = {slope.name: frame.tiles.cast(zeros, "float64") for slope in flow.arriving}
     return {running.result.name: zeros for running in flow.running} | totals
 
 
-def step(frame: Frame, flow: Flow, simplify: Simplify, before: State, by_dot: bool) -> tuple[Frame, State]:
+def step(frame: Frame, flow: CotangentFlow, simplify: Simplify, before: State, by_dot: bool) -> tuple[Frame, State]:
     """The frame that knows a tile's running sums and slopes, and the state after that tile."""
     tiles, axis, reverse, after = frame.tiles, frame.axis(flow.column), goes_backwards(flow.running), dict(before)
     for running in flow.running:
@@ -66,14 +66,14 @@ class Checkpoints:
     A program that holds columns starts from there, and goes through the blocks between.
     """
 
-    flow: Flow
+    flow: CotangentFlow
     segment: Index
     block: int  # columns that such a program holds
     states: dict[str, Load]
     totals: dict[str, Load]
 
     @classmethod
-    def of(cls, task: Task, flow: Flow, segments: int, block: int) -> "Checkpoints":
+    def of(cls, task: Task, flow: CotangentFlow, segments: int, block: int) -> "Checkpoints":
         segment, carried = Index("segment", segments), [*(each.result for each in flow.running), *flow.arriving]
         states = {x.name: task.buffer(f"{x.name}_at", segment, flow.row) for x in carried}
         return cls(flow, segment, block, states, {x.name: task.buffer(total_of(x), flow.row) for x in flow.arriving})
@@ -99,7 +99,9 @@ class Checkpoints:
         for name, target in self.states.items():
             store(frame, target, state[name], enters)
 
-    def restore(self, frame: Frame, flow: Flow, number: Value, band: Band, starved: Expr, by_dot: bool) -> State:
+    def restore(
+        self, frame: Frame, flow: CotangentFlow, number: Value, band: Band, starved: Expr, by_dot: bool
+    ) -> State:
         """The state of a tile of rows on entering the block of columns with that number. The band is column - row."""
         tiles, row, column, reverse = frame.tiles, flow.row, flow.column, goes_backwards(flow.running)
         blocks, length, axis = self._blocks(frame), frame.writer.length(column), frame.axis(column)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch_kband.formula.nodes import Expr, Index
 from torch_kband.lower.backward.streamed import running, sums
-from torch_kband.lower.backward.streamed.flow import Flow, Term
+from torch_kband.lower.backward.streamed.flow import CotangentFlow, Term
 from torch_kband.lower.backward.streamed.running import Checkpoints
 from torch_kband.lower.backward.streamed.task import Task, blocks_apart, finish, store
 from torch_kband.lower.columns import Blocks, Stretch
@@ -24,7 +24,7 @@ _ROWS_AT_A_GLANCE = 2048
 class Side:
     """A flow, as the functions that hold one of its indices see it."""
 
-    flow: Flow
+    flow: CotangentFlow
     blocks: Blocks
     checkpoints: Checkpoints | None = None
 
