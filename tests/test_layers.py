@@ -9,7 +9,7 @@ import pytest
 import torch_kband
 
 LAYERS = ["cli", "page", "offline", "backend", "search", "cache", "measure", "lower", "lift", "tile", "formula"]
-LAYERS += ["kernel", "region", "files", "settings"]
+LAYERS += ["kernel", "region", "files", "settings", "warning"]
 
 
 def test_imports_point_down_the_layers():
@@ -22,6 +22,12 @@ def test_imports_point_down_the_layers():
                 if name.startswith("torch_kband.") and LAYERS.index(name.split(".")[1]) < own:
                     upward.append((path.name, name))
     assert upward == []
+
+
+def test_the_warning_is_exported_without_loading_torch():
+    script = "import sys; from torch_kband import *; print(issubclass(KbandWarning, UserWarning), *sys.modules)"
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert printed[0] == "True" and "torch_kband" in printed and "torch" not in printed
 
 
 def test_transformers_is_optional():

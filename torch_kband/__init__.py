@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+from torch_kband.warning import KbandWarning
+
 if TYPE_CHECKING:
     from torch.nn import Module
 
     from torch_kband.backend.report import Report
 
-__all__ = ["adopt", "explain", "op", "precompile"]
+__all__ = ["KbandWarning", "adopt", "explain", "op", "precompile"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Model = TypeVar("_Model", bound="Module")

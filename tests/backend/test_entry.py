@@ -15,8 +15,8 @@ from benchmarks import workloads
 from benchmarks.workloads.attention import causal_linear, forgetting, scalar_gated
 from tests import formulas
 from tests.checks import assert_matches, compiled, statuses, truth_of
+from torch_kband import KbandWarning
 from torch_kband.backend import searching
-from torch_kband.backend.resolve import KbandWarning
 from torch_kband.lower.pairwise_space import PairwiseSpace
 from torch_kband.measure.protocol import GateError
 

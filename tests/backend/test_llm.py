@@ -15,7 +15,7 @@ import torch_kband
 from tests.model_server import model_server
 from tests.scripted_server import CutShort, Hang, Raw, Reply, Reset, ScriptedServer, Status, dead_url, in_turn
 from tests.written import balance, balance_backward_kernel, balance_input, balance_kernel, fenced, role_of
-from torch_kband.backend.resolve import KbandWarning
+from torch_kband import KbandWarning
 from torch_kband.backend.shares import Share, Shares
 from torch_kband.cache.store import Store
 from torch_kband.cli.main import app

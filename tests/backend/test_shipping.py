@@ -11,10 +11,11 @@ import torch
 
 from tests.format_1.models import attention, loop_of_any_length, run
 from tests.written import balance, balance_input, balance_kernel
+from torch_kband import KbandWarning
 from torch_kband.backend import pipeline, searching, sized_search
 from torch_kband.backend.by_hand import Bench
 from torch_kband.backend.report import RegionReport
-from torch_kband.backend.resolve import KbandWarning, resolve
+from torch_kband.backend.resolve import resolve
 from torch_kband.backend.shares import Share
 from torch_kband.cache.bundles.bundle import pack
 from torch_kband.cache.entry import Entry, Loss

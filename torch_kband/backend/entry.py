@@ -16,8 +16,8 @@ from torch_kband.backend.ledger import Job
 from torch_kband.backend.ops import bodies
 from torch_kband.backend.pipeline import replace_regions
 from torch_kband.backend.report import Report
-from torch_kband.backend.resolve import KbandWarning
 from torch_kband.settings import read_settings
+from torch_kband.warning import KbandWarning
 
 
 def kband(

@@ -24,14 +24,11 @@ from torch_kband.measure.protocol import Task
 from torch_kband.region.graph import Region
 from torch_kband.search.brief import Brief
 from torch_kband.settings import BUDGET_SECONDS, THOROUGH_BUDGET_SECONDS, Settings
+from torch_kband.warning import KbandWarning
 
 LEAST_SHARE = 0.02  # of the step's time, for a region to be worth an LLM's
 LEAST_BUDGET = 0.25  # of the budgets, which the costliest region gets whole
 _CAUSES = {"gate": Cause.FAILED_GATE, "slower": Cause.SLOWER, "llm": Cause.NOT_WRITTEN}
-
-
-class KbandWarning(UserWarning):
-    """kband could not do its part, and the model runs without it."""
 
 
 def give_up(settings: Settings, message: str, cause: BaseException | None = None) -> None:

@@ -15,11 +15,11 @@ from benchmarks.workloads.recurrence import gated_linear, gated_unit, selective_
 from tests.backend.graphs import attend, draw
 from tests.backend.loops.samples import smooth, squash
 from tests.checks import assert_matches, compiled
+from torch_kband import KbandWarning
 from torch_kband.backend import pipeline
 from torch_kband.backend.loops import programs
 from torch_kband.backend.loops.stage import LoopStage
 from torch_kband.backend.report import Cause, Kept
-from torch_kband.backend.resolve import KbandWarning
 from torch_kband.formula.errors import Unsupported
 from torch_kband.lower import derive as deriving
 from torch_kband.measure import client

@@ -10,8 +10,8 @@ import torch
 import torch_kband
 from benchmarks.real_models import token_ids
 from tests.backend.models.zoo import build
+from torch_kband import KbandWarning
 from torch_kband.backend.adopt.recurrences import channel_scan
-from torch_kband.backend.resolve import KbandWarning
 
 pytestmark = pytest.mark.slow  # importing transformers' models takes most of the time
 

@@ -7,7 +7,7 @@ import torch_kband
 from benchmarks.real_models import ATTENTION, NAMES, token_ids
 from tests.backend.models.comparing import assert_close, assert_mixers_replaced, assert_same_training
 from tests.backend.models.zoo import HYBRID, RELATIVES, WITH_ATTENTION, build, prepared
-from torch_kband.backend.resolve import KbandWarning
+from torch_kband import KbandWarning
 
 pytestmark = pytest.mark.slow
 LENGTH = 20

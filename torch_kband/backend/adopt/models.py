@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from torch_kband.backend.adopt.routes import route
-from torch_kband.backend.resolve import KbandWarning
+from torch_kband.warning import KbandWarning
 
 _BEFORE = "_kband_class_before"
 _MIXER_LIKE = re.compile(r"Mixer$|Delta(Net|Attention)|L(inear|ightning)Attention|Rglru|[RG]etention|SSM|TimeMix")

@@ -31,12 +31,13 @@ from torch_kband.backend.operations import read_nodes
 from torch_kband.backend.pairs import LONG, StaticHalves, eager_operator_of, operator_of
 from torch_kband.backend.regions import Candidate
 from torch_kband.backend.report import Cause, Kept, RegionReport
-from torch_kband.backend.resolve import KbandWarning, is_cached
+from torch_kband.backend.resolve import is_cached
 from torch_kband.backend.shares import Share, estimated_share
 from torch_kband.region.activity import gradient_of, sources_of
 from torch_kband.region.graph import Gradient, Loop, Region
 from torch_kband.region.run import run
 from torch_kband.region.trace import Untraceable
+from torch_kband.warning import KbandWarning
 
 Values = Callable[[], list[torch.Tensor] | None]
 Found = tuple[Span, Region, list[int]]  # with the span's program, and its inputs that need gradients

@@ -28,6 +28,7 @@ from torch_kband.region.graph import Loop, Region
 from torch_kband.region.rolling import rolled
 from torch_kband.region.trace import Untraceable
 from torch_kband.settings import read_settings
+from torch_kband.warning import KbandWarning
 
 __all__ = ["at_marked_call", "comptime"]
 
@@ -69,7 +70,7 @@ def at_marked_call(context: Any) -> None:
     except RestartAnalysis:
         raise
     except Kept as kept:
-        warnings.warn(f"kband: the function at {line} {kept}", stacklevel=1)
+        warnings.warn(f"kband: the function at {line} {kept}", KbandWarning, stacklevel=1)
         bodies.decline(line, kept)
     except (Unfollowable, Exception) as error:
         reason = str(error) if isinstance(error, Unfollowable | Untraceable) else f"{type(error).__name__}: {error}"
