@@ -12,9 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
 
-from torch_kband.backend import dynamo
 from torch_kband.backend.ledger import Attempt, Job, Ledger
 from torch_kband.backend.report import Cause, Kept, RegionReport
 from torch_kband.backend.resolve import Request
@@ -77,13 +75,6 @@ class CapturingLedger(Ledger):
         attempt.kernel = _NO_KERNEL
         return (_Blank if self.job.is_throwaway else _Eager)(family)
 
-    def warn(self) -> None:
-        """The graph is final by now."""
-        if self.job.settings.fallback == "eager":
-            with self.surviving("cannot keep sizes dynamic after this graph"):
-                _pass_on_dynamic_sizes(self.job.module)
-        super().warn()
-
     def _capture(self, request: Request, report: RegionReport, note: Callable[[Exception], None]) -> Kernel:
         if request.region.own_kernel:
             raise Kept(
@@ -128,19 +119,6 @@ class CapturingLedger(Ledger):
 
     def _as_searched(self, region: Region, request: Request) -> Region:
         return region if self._device(request).type == request.device.type else as_on_gpu(region)
-
-
-def _pass_on_dynamic_sizes(module: GraphModule) -> None:
-    """As Inductor's graphs do. Otherwise a range would be captured at fixed sizes after a graph break."""
-    with module.graph.inserting_before(output := module.graph.output_node()):
-        for node in filter(dynamo.is_tensor, output.all_input_nodes):
-            if dims := [dim for dim, size in enumerate(dynamo.example(node).shape) if dynamo.symbols_in(size)]:
-                module.graph.call_function(_keep_dynamic, (node, dims))
-    module.recompile()
-
-
-def _keep_dynamic(x: torch.Tensor, dims: list[int]) -> None:
-    torch._dynamo.maybe_mark_dynamic(x, list(dims))
 
 
 def _table(family: Family, device: torch.device, traced: Region) -> Table:

@@ -111,6 +111,10 @@ def must_stay_dynamic(argument: Any) -> bool:
     return bool(getattr(argument, "_dynamo_dynamic_indices", None))
 
 
+def keep_dynamic(x: torch.Tensor, dims: list[int]) -> None:
+    torch._dynamo.maybe_mark_dynamic(x, list(dims))
+
+
 def reads_a_size_from_data(node: Node) -> bool:
     return bool(node.meta.get("unbacked_bindings"))
 

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from torch_kband.backend import dynamo
+from torch_kband.backend.dynamic.graph_breaks import pass_on_dynamic_sizes
 from torch_kband.backend.dynamic.members import replace_symbolic
 from torch_kband.backend.dynamic.size_reads import read_sizes_from_inputs
 from torch_kband.backend.examples import real_inputs
@@ -49,6 +50,9 @@ def replace_regions(job: Job) -> list[RegionReport]:
                 _attempt(candidate, operations, shares, ledger)
     loops.close_bodies()
     job.module.recompile()
+    if job.settings.capture_dir is not None and job.settings.fallback == "eager":
+        with ledger.surviving("cannot keep sizes dynamic after this graph"):
+            pass_on_dynamic_sizes(job.module)
     ledger.warn()
     return ledger.reports
 
