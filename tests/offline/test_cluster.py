@@ -6,11 +6,19 @@ import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
+import torch
 
+from tests.cache.samples import dynamic
 from tests.offline.models import all_cached, kband, lengths, model_in, saved, served
+from torch_kband.cache.captured import Captured
+from torch_kband.cache.fingerprint import fingerprint
+from torch_kband.cache.store import Store
 from torch_kband.measure.session import TASK_FILE
+from torch_kband.offline.cluster import RaySeat
+from torch_kband.region.trace import trace_region
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 
@@ -72,6 +80,23 @@ def test_an_address_at_which_no_cluster_answers_is_refused(tmp_path):
         address = f"127.0.0.1:{unused.getsockname()[1]}"
         assert "no Ray cluster answers" in kband("precompile", saved(tmp_path), "--ray", address, code=2)
     assert "is no Ray address" in kband("precompile", saved(tmp_path), "--ray", "local", code=2)
+
+
+@pytest.mark.parametrize("is_readable", [True, False])
+def test_a_node_is_asked_unless_a_compile_would_use_the_cached_entry(is_readable, tmp_path):
+    def search(*_):
+        raise TimeoutError("the node is asked")
+
+    region, here, entry = trace_region(torch.relu, [torch.empty(8)]), fingerprint(torch.device("cpu")), dynamic()
+    entry.sized["format"] += not is_readable
+    Store(tmp_path / "kband cache").put(region.key, here, entry)
+    captured = Captured(region.key, region, None, "cpu", "m.py:1", 1, 1, None, here.precision, False, {})
+    seat = RaySeat("node", SimpleNamespace(search=SimpleNamespace(remote=search)), here)
+    if is_readable:
+        assert all_cached([seat.search(captured)], 1)
+    else:
+        with pytest.raises(TimeoutError, match="is asked"):
+            seat.search(captured)
 
 
 def test_without_ray_the_extra_is_named(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from torch_kband.backend.report import Cause, Kept, RegionReport
 from torch_kband.backend.subject import subject_of
 from torch_kband.cache import choice
-from torch_kband.cache.entry import Entry
+from torch_kband.cache.entry import Entry, Options
 from torch_kband.cache.fingerprint import Fingerprint, fingerprint
 from torch_kband.cache.misses import explain_miss
 from torch_kband.cache.results import Results
@@ -21,6 +21,21 @@ if TYPE_CHECKING:
     from torch_kband.backend.resolve import Request
 
 MOST_VERIFIED = 3
+
+
+def usable_entry(
+    entries: list[Entry], settings: Settings, key: str, inductor_options: Options, is_family: bool
+) -> Entry | None:
+    """The one that spares a compile its search."""
+    llm = None if is_family else effort(settings, key)
+    known = [entry for entry in entries if (entry.sized or {}).get("format", sized.FORMAT) == sized.FORMAT]
+    entry = choice.best(known, settings, inductor_options, llm)
+    if entry is None or (entry.loss and entry.loss.kind == "llm" and not settings.uses_llm):
+        return None
+    folder = settings.llm_exchanges and region_folder(settings.llm_exchanges, key)
+    if settings.search and folder and (entry.consulted or {}).get("waiting") and not folder.exists():
+        return None  # its prompts were written to another folder
+    return entry
 
 
 class Lookup:
@@ -75,16 +90,8 @@ class Lookup:
         return [(origin, entry) for origin, entry in bests if entry]
 
     def _best(self, entries: list[Entry], settings: Settings) -> Entry | None:
-        key = self.results.region_key
-        llm = None if self._family else effort(settings, key)
-        known = [entry for entry in entries if (entry.sized or {}).get("format", sized.FORMAT) == sized.FORMAT]
-        entry = choice.best(known, settings, self._request.inductor_options, llm)
-        if entry is None or (entry.loss and entry.loss.kind == "llm" and not settings.uses_llm):
-            return None
-        folder = settings.llm_exchanges and region_folder(settings.llm_exchanges, key)
-        if settings.search and folder and (entry.consulted or {}).get("waiting") and not folder.exists():
-            return None  # its prompts were written to another folder
-        return entry
+        options = self._request.inductor_options
+        return usable_entry(entries, settings, self.results.region_key, options, self._family is not None)
 
     def _found(self, entry: Entry | None) -> Entry | None:
         self._report.cached |= entry is not None

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 import torch
 
+from torch_kband.backend.lookup import usable_entry
 from torch_kband.backend.report import Cause, Kept, RegionReport
 from torch_kband.backend.resolve import fill_in
 from torch_kband.cache import choice, record
@@ -25,7 +26,6 @@ from torch_kband.cache.store import CacheError, Store
 from torch_kband.offline.region_search import reported, search_captured, settings_for
 from torch_kband.offline.sizes import BadInput
 from torch_kband.offline.spread import Lost, tell
-from torch_kband.search.llm.exchanges import effort
 from torch_kband.settings import Settings, read_settings
 
 CONNECT_SECONDS = 10.0
@@ -65,8 +65,8 @@ class RaySeat:
 
         settings = settings_for(captured)
         results = Results(settings, captured.key, replace(self.fingerprint, precision=captured.precision))
-        entries, llm = results.entries(), None if captured.table else effort(settings, captured.key)
-        if entry := choice.best(entries, settings, captured.inductor_options, llm):
+        entries = results.entries()
+        if entry := usable_entry(entries, settings, captured.key, captured.inductor_options, bool(captured.table)):
 
             def cached(report: RegionReport) -> None:
                 report.cached = True
