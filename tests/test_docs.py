@@ -61,7 +61,7 @@ def executed(page, number=0, **given):
 
 def test_every_example_is_run_here():
     counts = {"README": 1, "formulas": 1, "gate": 1, "kernel-form": 4, "models": 1, "precompile": 1, "recurrences": 1}
-    counts |= {"settings": 1, "shapes": 2, "training": 2}
+    counts |= {"settings": 2, "shapes": 2, "training": 2}
     assert {page: len(blocks) for page, blocks in BLOCKS.items()} == counts
 
 
@@ -106,6 +106,14 @@ def test_options_and_adopting():
     assert_matches(eval(BLOCKS["settings"][0], {"torch": torch, "model": layer})(x), layer(x))
     with pytest.warns(UserWarning, match="kband"):
         assert_matches(executed("models", torch_kband=torch_kband, model=layer).model(x), layer(x))
+
+
+@pytest.mark.slow
+def test_precompiling_for_a_mode(monkeypatch, capsys):
+    monkeypatch.setenv("KBAND_BUDGET_SECONDS", "0")
+    with torch.no_grad():
+        executed("settings", 1, torch_kband=torch_kband, model=Model(), x=torch.randn(1, 24, 16))
+    assert "replaced" in capsys.readouterr().out
 
 
 def test_packed_sequences():

@@ -28,24 +28,32 @@ def adopt(model: _Model, /, *, undo: bool = False) -> _Model:
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report":
-    """Compile `fn` with kband, call it once on the arguments, and report what became of each region."""
-    # Imported here so that the processes that only compile kernels never load torch.
-    from torch_kband.backend.entry import explain_call
+    """Compile `fn` with kband, call it once on the arguments, and report what became of each region.
 
-    return explain_call(fn, args, kwargs)
+    If `fn` is compiled with kband already, its `mode`, `options` and `dynamic=True` apply.
+    """
+    # Imported here so that the processes that only compile kernels never load torch.
+    from torch_kband.backend.entry import compile_of, explain_call
+
+    given = compile_of(fn)
+    return explain_call(fn, args, kwargs, given.mode, given.options, dynamic=given.dynamic)
 
 
 def precompile(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report":
     """Fill the cache for a call of `model` on the arguments, on all local GPUs, and report on each region.
 
     Call it as the model will run: with or without gradients, under its autocast, with changing sizes marked dynamic.
+    If it is compiled with kband already, its `mode`, `options` and `dynamic=True` apply.
     """
+    from torch_kband.backend.entry import compile_of
     from torch_kband.offline.calls import ModelCall
     from torch_kband.offline.run import precompile_here
 
     if not callable(model):
         raise TypeError(f"precompile takes a module or a function, not {type(model).__name__}")
-    return precompile_here(lambda run: run(ModelCall(model, args, kwargs)))
+    given = compile_of(model)
+    call = ModelCall(model, args, kwargs, dynamic=given.dynamic)
+    return precompile_here(lambda run: run(call), given.mode, given.options)
 
 
 @overload

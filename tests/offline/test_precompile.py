@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import torch_kband
+from tests.checks import assert_matches
 from tests.offline.models import ATTENTION, LOOP, all_cached, kband, lengths, marked, model_in, saved, served
 from torch_kband.cache.database import Row
 from torch_kband.cache.store import CacheError, Store
@@ -71,6 +72,21 @@ def test_the_function_fills_the_cache_and_leaves_no_trace(tmp_path, monkeypatch)
         assert all_cached(torch_kband.precompile(model, x).regions, 1)
     kband("cache", "export", tmp_path / "new.zip")
     assert (tmp_path / "new.zip").read_bytes() == (tmp_path / "old.zip").read_bytes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("given", [{"mode": "max-autotune"}, {"dynamic": True}], ids=["mode", "dynamic"])
+def test_a_compiled_model_is_precompiled_as_it_will_run(given, tmp_path, monkeypatch):
+    monkeypatch.setenv("KBAND_BUDGET_SECONDS", "0")
+    monkeypatch.setenv("KBAND_SEARCH", "off")  # so a miss raises
+    model, [[x]] = model_in(saved(tmp_path)), lengths(24)
+    compiled = torch.compile(model, backend="kband", **given)
+    with torch.no_grad():
+        assert [region.status for region in torch_kband.precompile(compiled, x).regions] == ["replaced"]
+        assert_matches(compiled(x), model(x))
+        assert all_cached(torch_kband.explain(compiled, x).regions, 1)
+    entries = [entry for one in Store(tmp_path / "kband cache").records() for entry in one.entries]
+    assert [(entry.thorough, bool(entry.sized)) for entry in entries] == [("mode" in given, "dynamic" in given)]
 
 
 @pytest.mark.slow

@@ -90,6 +90,19 @@ def test_each_local_device_searches_a_region(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.slow
+def test_each_local_device_has_a_compiled_models_options(tmp_path, monkeypatch, capsys):
+    model, inputs = model_in(saved(tmp_path)), [x for [x] in lengths(20, 21)]
+    options = {"cache_dir": tmp_path / "own", "budget_seconds": 0}
+    twice = torch.compile(lambda x, y: (model(x), model(y)), backend="kband", options=options)
+    monkeypatch.setattr(run, "local_devices", lambda kind: [CPU, CPU])
+    with torch.no_grad():
+        report = torch_kband.precompile(twice, *inputs)
+    assert all_cached(report.regions, 2) and capsys.readouterr().err.count("s on cpu)") == 2
+    assert [x.budget_seconds for one in Store(tmp_path / "own").records() for x in one.entries] == [0, 0]
+    assert not (tmp_path / "kband cache").exists()
+
+
+@pytest.mark.slow
 def test_the_command_resumes_after_ctrl_c_and_after_a_kill(tmp_path):
     kband("precompile", path := saved(tmp_path), "--size", "length=20,21,22", "--capture", tmp_path / "regions")
     command, store = (

@@ -1,11 +1,11 @@
-"""Reading what Dynamo leaves on a graph. Its private API is used here alone."""
+"""Reading what Dynamo leaves on a graph and on a compiled function. Its private API is used here alone."""
 
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from types import CodeType
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -36,6 +36,16 @@ class Line:
 
     def __str__(self) -> str:
         return f"{self.file}:{self.number}: {self.code}".removesuffix(": ")
+
+
+@dataclass(frozen=True)
+class Compile:
+    """The arguments of a call of `torch.compile`."""
+
+    backend: Any = None
+    mode: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    dynamic: bool = False  # from the first call on
 
 
 def example(node: Node) -> Any:
@@ -197,6 +207,46 @@ def on_examples(node: Node, gradients: bool = False) -> Iterator[None]:
 def version_of(tensor: torch.Tensor) -> int:
     """Rises with each write to it or to a view of it."""
     return tensor._version
+
+
+def backends_in(backend: Any) -> Iterator[Any]:
+    """From Dynamo's outermost wrapper to the function itself."""
+    while backend:
+        yield backend
+        backend = getattr(backend, "_torchdynamo_orig_backend", None) or getattr(backend, "compiler_fn", None)
+
+
+def uncompiled(fn: Callable[..., Any]) -> tuple[Callable[..., Any], Compile | None]:
+    """What runs `fn` without `torch.compile`, and the outermost such call that was made on it."""
+    if isinstance(fn, torch._dynamo.OptimizedModule):  # Dynamo would take its forward, and skip its hooks
+        plain, inner = uncompiled(fn._orig_mod)
+        return plain, _compile_of(fn.dynamo_ctx) or inner
+    if isinstance(fn, torch.nn.Module):
+        forward, of_forward = uncompiled(fn.forward)
+        if fn._compiled_call_impl:  # by `Module.compile`
+            return fn._call_impl, uncompiled(fn._compiled_call_impl)[1]
+        if of_forward is None:
+            return fn, None
+        has_hooks = fn._forward_pre_hooks or fn._forward_hooks
+        return torch._dynamo.external_utils.wrap_inline(fn) if has_hooks else forward, of_forward
+    if isinstance(fn, MethodType):
+        plain, found = uncompiled(fn.__func__)
+        return MethodType(plain, fn.__self__) if found else fn, found
+    if isinstance(fn, FunctionType) and (plain := torch._dynamo.eval_frame.innermost_fn(fn)) is not fn:
+        cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or ()))
+        if "self" in cells and (found := _compile_of(cells["self"].cell_contents)):
+            return plain, found
+    return fn, None
+
+
+def _compile_of(context: Any) -> Compile | None:
+    for wrapper in backends_in(getattr(context, "callback", None)):
+        if isinstance(wrapper, torch._TorchCompileWrapper):
+            given = wrapper.kwargs
+            return Compile(wrapper.compiler_fn, given.get("mode"), given.get("options", {}), bool(wrapper.dynamic))
+        if isinstance(wrapper, torch._TorchCompileInductorWrapper):
+            return Compile(wrapper)
+    return None
 
 
 def code_being_compiled() -> CodeType:

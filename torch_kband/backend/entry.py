@@ -50,6 +50,12 @@ def _compile(
     return rest
 
 
+def compile_of(fn: Callable[..., Any]) -> dynamo.Compile:
+    """How `fn` was compiled with kband. The defaults if it was not."""
+    found = dynamo.uncompiled(fn)[1]
+    return found if found and found.backend is kband else dynamo.Compile()
+
+
 def explain_call(
     fn: Callable[..., Any],
     args: Sequence[Any],
@@ -57,9 +63,10 @@ def explain_call(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
     is_throwaway: bool = False,
+    dynamic: bool = False,
 ) -> Report:
-    read_settings()  # a bad setting is reported as itself, not as a failed compile
-    report, compiled = Report(), set[CodeType]()
+    read_settings(mode, options)  # a bad setting is reported as itself, not as a failed compile
+    report, compiled, plain = Report(), set[CodeType](), dynamo.uncompiled(fn)[0]
 
     def backend(module: GraphModule, arguments: Sequence[Any], **_: Any) -> Callable[..., Any]:
         compiled.add(dynamo.code_being_compiled())
@@ -69,7 +76,7 @@ def explain_call(
     try:
         with torch._dynamo.config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize):
             # Sizes that are marked dynamic stay so. Marked functions read the options while Dynamo traces them.
-            torch.compile(fn, backend=backend, dynamic=False, options=options)(*args, **kwargs)
+            torch.compile(plain, backend=backend, dynamic=dynamic, options=options)(*args, **kwargs)
     finally:
         for code in compiled:
             dynamo.forget(code)

@@ -17,10 +17,11 @@ class ModelCall:
     args: Sequence[Any]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     is_throwaway: bool = False  # the model and its inputs were made for this call alone
+    dynamic: bool = False  # as for `torch.compile`
 
-    def report(self, mode: str | None, **options: Any) -> Report:
+    def report(self, mode: str | None, /, **options: Any) -> Report:
         with leaving_no_trace(self.model):
-            return explain_call(self.model, self.args, self.kwargs, mode, options, self.is_throwaway)
+            return explain_call(self.model, self.args, self.kwargs, mode, options, self.is_throwaway, self.dynamic)
 
 
 Run = Callable[[ModelCall], Report]

@@ -1,8 +1,9 @@
 """One captured region's search in this process, on the very path that a compile takes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from time import monotonic
+from typing import Any
 
 import torch
 
@@ -16,9 +17,10 @@ from torch_kband.cache.fingerprint import under_precision
 from torch_kband.settings import Settings, read_settings
 
 
-def settings_for(captured: Captured) -> Settings:
+def settings_for(captured: Captured, options: Mapping[str, Any] | None = None) -> Settings:
     """Those of this machine, under the mode of the capture."""
-    return replace(read_settings("max-autotune" if captured.thorough else None)[0], search=True, capture_dir=None)
+    mode = "max-autotune" if captured.thorough else None
+    return replace(read_settings(mode, options)[0], search=True, capture_dir=None)
 
 
 def reported(captured: Captured, work: Callable[[RegionReport], None]) -> RegionReport:

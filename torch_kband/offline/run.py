@@ -2,9 +2,10 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -24,10 +25,12 @@ from torch_kband.offline.spread import are_alike, in_turn, spread, tell
 from torch_kband.offline.targets import Target, compile_for
 from torch_kband.settings import read_settings
 
+CompileOptions = Mapping[str, Any] | None
 
-def check_cache() -> None:
+
+def check_cache(options: CompileOptions = None) -> None:
     """Raises `CacheError`: a search whose result cannot be kept is of no use here."""
-    if not (store := Store(read_settings()[0].cache_dir)).is_writable():
+    if not (store := Store(read_settings(None, options)[0].cache_dir)).is_writable():
         raise CacheError(f"cannot write the kernel cache in {store.folder}")
 
 
@@ -40,9 +43,9 @@ def unstored(report: Report, started: float) -> list[str]:
     return [f"the result for {x.short_line} is not in {store.folder}" for x in lost]
 
 
-def with_shipped(report: Report) -> Report:
+def with_shipped(report: Report, options: CompileOptions = None) -> Report:
     """Copies the bundles' records of its regions into the cache, or an export would lack them. Raises `CacheError`."""
-    settings, keys = read_settings()[0], {x.key for x in passes_of(report) if x.key and x.cached}
+    settings, keys = read_settings(None, options)[0], {x.key for x in passes_of(report) if x.key and x.cached}
     records: list[Record] = []
     for location in settings.bundles if keys else ():
         for key in keys:
@@ -53,28 +56,30 @@ def with_shipped(report: Report) -> Report:
     return report
 
 
-def capture(calls: Calls, folder: Path, mode: str | None = None) -> Report:
+def capture(calls: Calls, folder: Path, mode: str | None = None, options: CompileOptions = None) -> Report:
     make_folder(folder)
-    return calls(lambda call: call.report(mode, capture_dir=folder, fallback="eager"))
+    capturing = {**(options or {}), "capture_dir": folder, "fallback": "eager"}
+    return calls(lambda call: call.report(mode, **capturing))
 
 
-def precompile_here(calls: Calls, mode: str | None = None) -> Report:
+def precompile_here(calls: Calls, mode: str | None = None, options: CompileOptions = None) -> Report:
     """Ends with an ordinary compile, which searches whatever is left and has the last word on each region."""
-    settings = read_settings()[0]
+    settings = read_settings(mode, options)[0]
     if settings.capture_dir:
-        return capture(calls, settings.capture_dir, mode)
-    check_cache()
+        return capture(calls, settings.capture_dir, mode, options)
+    check_cache(options)
     # The other GPUs of a distributed job belong to its other ranks.
     is_alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
     if is_alone and len(local_devices("cpu" if settings.interpret else "cuda")) > 1:
         try:
-            regions = captured_regions(calls, mode)[0]
+            regions = captured_regions(calls, mode, options)[0]
             regions = [x for x in regions if settings.uses_llm or not x.unlifted]
             if len(regions) > 1:
-                search_regions(regions)
+                search_regions(regions, options=options)
         except Exception as error:  # as when eager needs more memory than a kernel will
             tell(f"one GPU will search it all: {type(error).__name__}: {error!s:.300}")
-    return with_shipped(calls(lambda call: call.report(mode, search=True)))
+    searching = {**(options or {}), "search": True}
+    return with_shipped(calls(lambda call: call.report(mode, **searching)), options)
 
 
 def precompile_elsewhere(calls: Calls, mode: str | None, target: Target | None, address: str | None) -> Report:
@@ -85,17 +90,20 @@ def precompile_elsewhere(calls: Calls, mode: str | None, target: Target | None, 
     return with_shipped(Report(search_regions(regions, target, address) + passed_over, report.advice))
 
 
-def captured_regions(calls: Calls, mode: str | None) -> tuple[list[Captured], Report]:
+def captured_regions(calls: Calls, mode: str | None, options: CompileOptions = None) -> tuple[list[Captured], Report]:
     with tempfile.TemporaryDirectory(prefix="kband-capture-") as folder:
-        report = capture(calls, Path(folder), mode)
+        report = capture(calls, Path(folder), mode, options)
         torch.cuda.empty_cache()  # other processes will search on this GPU
         return read_captured(Path(folder)), report
 
 
 def search_regions(
-    regions: Sequence[Captured], target: Target | None = None, address: str | None = None
+    regions: Sequence[Captured],
+    target: Target | None = None,
+    address: str | None = None,
+    options: CompileOptions = None,
 ) -> list[RegionReport]:
-    """Raises `BadInput` if there is nothing to search them on."""
+    """Raises `BadInput` if there is nothing to search them on. `options` apply to this machine's devices."""
     if not regions:
         return []
     kind, *others = {captured.device for captured in regions}
@@ -111,12 +119,12 @@ def search_regions(
         raise BadInput("these regions are for a GPU, and torch sees none; see --target and --ray")
     devices = [device for device in devices if fingerprint(device) == own[0]][: len(regions)]
     if len(devices) == 1:
-        return in_turn(regions, lambda captured: search_captured(captured, devices[0], settings_for(captured)))
+        return in_turn(regions, lambda captured: search_captured(captured, devices[0], settings_for(captured, options)))
     tell(f"searching {len(regions)} regions on {len(devices)} of {own[0].card}")
     with ExitStack() as stack:
         seats = []
         for device in devices:
-            seats.append(seat := LocalSeat(device))
+            seats.append(seat := LocalSeat(device, options))
             stack.callback(seat.close)
         return spread(regions, seats)
 

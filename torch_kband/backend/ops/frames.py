@@ -100,11 +100,7 @@ class Frame:
         self.anchors: dict[Path, Any] = {}  # the sources of the objects in the root
 
     def _backends(self) -> Iterator[Any]:
-        """From Dynamo's outermost wrapper to the function itself."""
-        backend = self._output.compiler_fn
-        while backend:
-            yield backend
-            backend = getattr(backend, "_torchdynamo_orig_backend", None) or getattr(backend, "compiler_fn", None)
+        return dynamo.backends_in(self._output.compiler_fn)
 
     @property
     def is_for_kband(self) -> bool:
