@@ -7,7 +7,17 @@ from typing import Annotated, Any
 
 import typer
 
-from torch_kband.cli.output import CHECK_FAILED, AsJson, expanded, fail, print_json, print_lines, print_table, settings
+from torch_kband.cli.output import (
+    CHECK_FAILED,
+    AsJson,
+    check_mode,
+    expanded,
+    fail,
+    print_json,
+    print_lines,
+    print_table,
+    settings,
+)
 from torch_kband.cli.precompile import INTERRUPTED, Mode
 from torch_kband.offline.bench.rows import BASELINES, THRESHOLDS, Row, summary
 from torch_kband.offline.bench.run import Options, bench_file, files_in
@@ -62,12 +72,7 @@ def _device(mode: str | None) -> tuple[str, str | None]:
     """Its type, and the card's name."""
     import torch  # `kband --help` does not wait for it
 
-    from torch_kband.backend.inductor import inductor_options
-
-    try:
-        inductor_options(mode, {})
-    except ValueError as error:
-        fail(str(error))
+    check_mode(mode)
     if settings().interpret:
         return "cpu", None
     if not torch.cuda.is_available():

@@ -34,6 +34,15 @@ def settings() -> Settings:
         fail(str(error))
 
 
+def check_mode(mode: str | None) -> None:
+    from torch_kband.backend.inductor import inductor_options  # `kband --help` does not wait for torch
+
+    try:
+        inductor_options(mode, {})
+    except ValueError as error:
+        fail(str(error))
+
+
 def expanded(path: Path | str) -> Path:
     """`Path.expanduser` raises for a name like ~old.zip, which a shell leaves as it is."""
     return Path(os.path.expanduser(path))

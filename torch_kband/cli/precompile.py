@@ -12,6 +12,7 @@ from torch_kband import files
 from torch_kband.cli.output import (
     CHECK_FAILED,
     AsJson,
+    check_mode,
     expanded,
     fail,
     print_json,
@@ -146,13 +147,9 @@ def _page_path(path: Path, model: Path) -> Path:
 
 
 def _calls(file: Path, sizes: Sequence[str] | None, train: bool, mode: str | None, problems: list[str]) -> "FileCalls":
-    from torch_kband.backend.inductor import inductor_options
     from torch_kband.offline.file_calls import FileCalls
 
-    try:
-        inductor_options(mode, {})
-    except ValueError as error:
-        fail(str(error))
+    check_mode(mode)
     return FileCalls(file, sizes or (), train, problems)
 
 
