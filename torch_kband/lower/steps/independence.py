@@ -73,6 +73,10 @@ class Walk:
         return sum(self.width(carry.before) for carry in self.form.carries)
 
     @property
+    def widest(self) -> int:
+        return max(self.state_entries, *map(self.width, self.targets))
+
+    @property
     def channels(self) -> int:
         return prod(index.extent for index in self.independent)
 

@@ -40,14 +40,14 @@ class Scanned:
 
     def __init__(self, form: Recurrence, arithmetic: Arithmetic) -> None:
         parts = [written_out(walk, MOST_COUPLED) or walk for walk in walks(form)]
-        if any(len(walk.form.carries) > _MOST_SCANS or _width(walk) > _WIDEST for walk in parts):
+        if any(len(walk.form.carries) > _MOST_SCANS or walk.widest > _WIDEST for walk in parts):
             raise Unsupported("the state is too large to hold for a block of time")
         self._levels = {walk: levels(walk.form) for walk in parts}
         self._main = max(parts, key=lambda walk: walk.channels * walk.state_entries)
 
     def starts(self) -> list[Schedule]:
         walk = self._main
-        time, room = walk.form.time, max(_TILE // padded_size(_width(walk)), 16)
+        time, room = walk.form.time, max(_TILE // padded_size(walk.widest), 16)
         varying = [x for x in (*walk.step_loads, *walk.targets) if time in x.free and not x.tensor.is_buffer]
         along = [any(n == 1 and time in p.free for p, n in zip(x.indices, x.tensor.spec.strides)) for x in varying]
         guesses = []
@@ -75,16 +75,12 @@ class Scanned:
 
     def write(self, draft: KernelDraft, schedule: Schedule) -> None:
         for walk, found in self._levels.items():
-            if schedule.rows * min(schedule.values, padded_size(walk.channels)) * _width(walk) > 2 * MAX_STATE:
+            if schedule.rows * min(schedule.values, padded_size(walk.channels)) * walk.widest > 2 * MAX_STATE:
                 raise Unsupported("a block of this size does not fit on chip")
             segment, summaries = Index("segment", schedule.segments if found else 1), Summaries()
             for level in found if segment.extent > 1 else ():
                 summaries |= _Pass(draft, walk, schedule, segment, summaries).summarise(level)
             _Pass(draft, walk, schedule, segment, summaries).finish([step for level in found for step in level])
-
-
-def _width(walk: Walk) -> int:
-    return max(walk.state_entries, *map(walk.width, walk.targets))
 
 
 class _Pass:

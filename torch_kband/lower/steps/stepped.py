@@ -112,7 +112,7 @@ def _threads(walk: Walk, base: Schedule) -> list[Schedule]:
 
 def _tiles(walk: Walk, base: Schedule, narrow: bool) -> list[Schedule]:
     """The state lies across the threads of a program."""
-    widest = max(walk.state_entries, *map(walk.width, walk.targets))
+    widest = walk.widest
 
     most_lanes = power_below(MAX_STATE // widest)
 

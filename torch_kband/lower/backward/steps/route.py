@@ -80,7 +80,7 @@ class Route:
         self.draft, self.walk, self.wiring, self.collector = draft, walk, wiring, collector
         self.schedule, self.skip, form = schedule, skip, walk.form
         draft.learn_sizes(*walk.targets, *walk.step_loads, *(carry.initial for carry in form.carries))
-        self.lanes = lane_sizes(walk, min(schedule.values, power_below(MAX_STATE // widest(walk))))
+        self.lanes = lane_sizes(walk, min(schedule.values, power_below(MAX_STATE // walk.widest)))
         self.active = active_carries(form, wiring)
         self.segment = Index("segment", schedule.segments)
         self.chunk = max(schedule.columns, schedule.rows) if form.carries else schedule.rows  # steps
@@ -88,7 +88,3 @@ class Route:
         draft.sizes[self.chunks] = draft.size_text(form.time, self.chunk)
         is_active = _activity(form, wiring, ())
         self.is_steady = cache(lambda x: form.time not in x.free and is_active(x) and not form.reads_state(x))
-
-
-def widest(walk: Walk) -> int:
-    return max(walk.state_entries, *map(walk.width, walk.targets))

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.recurrence import Recurrence
-from torch_kband.lower.backward.steps.route import active_carries, widest
+from torch_kband.lower.backward.steps.route import active_carries
 from torch_kband.lower.backward.steps.stepped import SteppedBackward, chunk_length
 from torch_kband.lower.backward.steps.transfer import couplings
 from torch_kband.lower.backward.wiring import Wiring
@@ -38,7 +38,7 @@ class ScannedBackward(SteppedBackward):
 
     def __init__(self, form: Recurrence, wiring: Wiring, arithmetic: Arithmetic) -> None:
         super().__init__(form, wiring, arithmetic)
-        if any(widest(walk) > _WIDEST for walk in self._walks[False]):
+        if any(walk.widest > _WIDEST for walk in self._walks[False]):
             raise Unsupported("the state is too large to walk along several segments at once")
         usable = {unroll: walks for unroll, walks in self._walks.items() if all(map(self._is_elementwise, walks))}
         if not usable:

@@ -9,7 +9,7 @@ from typing import Any
 from torch_kband.formula.recurrence import Recurrence
 from torch_kband.lower.backward.collector import Collector, Skip
 from torch_kband.lower.backward.steps.homeward import write_walks
-from torch_kband.lower.backward.steps.route import Route, backward_walks, widest
+from torch_kband.lower.backward.steps.route import Route, backward_walks
 from torch_kband.lower.backward.wiring import Wiring
 from torch_kband.lower.precision import Arithmetic
 from torch_kband.lower.schedule import ALL_REGISTERS, Schedule
@@ -65,17 +65,17 @@ class SteppedBackward:
         walk = self._main(False)
         if not walk:
             return Schedule(self.name)
-        schedule = self._tile(walk, self._sharing(walk, MAX_STATE // 2) or max(_WARP // widest(walk), 1))
+        schedule = self._tile(walk, self._sharing(walk, MAX_STATE // 2) or max(_WARP // walk.widest, 1))
         return replace(schedule, stages=1, side_stages=1)
 
     def choices(self) -> Mapping[str, tuple[Any, ...]]:
         tiled, unrolled = self._main(False), self._main(True)
         if not (tiled and unrolled):
             return {}
-        most_lanes = min(max(padded_size(tiled.channels), _WARP), 512, MAX_STATE // widest(tiled))
+        most_lanes = min(max(padded_size(tiled.channels), _WARP), 512, MAX_STATE // tiled.widest)
         most_rows = min(2 * block_steps(tiled), 16 if tiled.mixed else 32)
         # A state of many entries is never kept for more than one step in 16.
-        shortest = min(power_below(2 * widest(tiled)), 16)
+        shortest = min(power_below(2 * tiled.widest), 16)
         choices: dict[str, tuple[Any, ...]] = {
             "rows": tuple(n for n in _POWERS if n <= most_rows),
             "side_rows": tuple(n for n in _POWERS if n <= most_rows),
@@ -123,15 +123,15 @@ class SteppedBackward:
         if has_matrix(walk):
             weights = sum(map(walk.width, walk.step_loads))
             alone = replace(self._tile(walk, 1), warps=min(padded_size(max(weights // 1024, 1)), 16))
-            if not walk.independent or MAX_STATE // widest(walk) < SMALLEST_DOT:
+            if not walk.independent or MAX_STATE // walk.widest < SMALLEST_DOT:
                 return [alone]
             together = replace(self._tile(walk, SMALLEST_DOT), warps=min(max(alone.warps, 4), 8))
             return [together, alone] if walk.channels > _PROGRAMS else [alone, together]
-        plain = padded_size(max(min(256 // widest(walk), walk.channels // _PROGRAMS), 1))
+        plain = padded_size(max(min(256 // walk.widest, walk.channels // _PROGRAMS), 1))
         return [self._tile(walk, self._sharing(walk, room) or plain) for room in (4096, 1024)]
 
     def _tile(self, walk: Walk, lanes: int) -> Schedule:
-        warps = min(padded_size(max(lanes * widest(walk) // 512, 1)), 8)
+        warps = min(padded_size(max(lanes * walk.widest // 512, 1)), 8)
         return Schedule(self.name, 1, chunk_length(self.time.extent, 1), lanes, warps=warps, side_rows=1, side_stages=3)
 
     def _sharing(self, walk: Walk, room: int) -> int | None:
@@ -139,4 +139,4 @@ class SteppedBackward:
         sequences = [x for x in walk.step_loads if x.tensor.name in self.wiring.gradients and self.time in x.free]
         sharing = list(takewhile(lambda index: any(index not in x.free for x in sequences), lane_sizes(walk, 1)))
         channels = prod(padded_size(index.extent) for index in sharing)
-        return min(channels, power_below(room // widest(walk))) if sharing else None
+        return min(channels, power_below(room // walk.widest)) if sharing else None
