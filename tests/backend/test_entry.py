@@ -1,5 +1,6 @@
 """The backend as a user meets it: the entry point, settings, the cache and the report."""
 
+import inspect
 import json
 import os
 import subprocess
@@ -36,6 +37,11 @@ def test_the_compiled_function_runs_the_kernel(interpreted):
     inputs, function = small(causal_linear), compiled(causal_linear)
     assert_matches(function(*inputs), causal_linear(*inputs))
     assert kband_calls(function, *inputs) == 1
+
+
+@pytest.mark.skipif("name" not in inspect.signature(torch.compile).parameters, reason="this torch names no compile")
+def test_a_compile_may_have_a_name(interpreted):
+    assert_matches(torch.compile(torch.sin, backend="kband", name="sine")(x := torch.randn(4)), x.sin())
 
 
 def test_the_report_names_the_line_and_holds_the_kernel(interpreted):

@@ -21,7 +21,11 @@ from torch_kband.warning import KbandWarning
 
 
 def kband(
-    module: GraphModule, arguments: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
+    module: GraphModule,
+    arguments: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    name: str | None = None,  # a label for debugging tools, which newer versions of torch pass on
 ) -> Callable[..., Any]:
     return _compile(module, arguments, mode, options, report=None)
 
