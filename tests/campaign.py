@@ -2,9 +2,11 @@
 
 A region gets one of its first guesses without the gate, so that the gate hides no fault of the compiler. A result is
 off if its error exceeds both the tests' tolerance and four times eager's. The gate then has to refuse that kernel.
+A gradient of few elements is first compared again, by the same rule, over more draws of cotangents.
 """
 
 import argparse
+import math
 import multiprocessing
 import os
 import random
@@ -12,7 +14,7 @@ import sys
 import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from functools import cache, partial
 from unittest import mock
 
 import torch
@@ -37,6 +39,7 @@ from torch_kband.measure.client import Gate
 KINDS = ("formula", "loop", "layer")
 _TOO_LARGE = ("needs too much", "characters, and the limit is")  # a search then takes another guess
 FAULTS = ("wrong", "crashed")
+_SAMPLE = 64  # elements; among fewer, eager's error or the truth itself can be small by chance
 
 
 def _moved(x, device):
@@ -58,9 +61,9 @@ def program(seed, dtype, device):
     return function, function, [*(x.to(dtype) for x in inputs[:3]), *inputs[3:]], dtype != torch.float32
 
 
-def results(function, inputs, trains):
+def results(function, inputs, trains, draw):
     leaves = [x.detach().requires_grad_(trains and x.is_floating_point() and x.itemsize > 1) for x in inputs]
-    outputs, generator = tree_leaves(function(*leaves)), torch.Generator().manual_seed(0)
+    outputs, generator = tree_leaves(function(*leaves)), torch.Generator().manual_seed(draw)
     # Small multiples of a quarter, which every dtype holds.
     seeds = [torch.randint(-8, 9, y.shape, generator=generator).to(y) / 4 for y in outputs]
     pairs = [(y, seed) for y, seed in zip(outputs, seeds) if y.requires_grad]
@@ -75,6 +78,12 @@ def is_off(ours, eager, truth, dtype):
     known = truth.isfinite() & eager.isfinite()
     error, eagers = ((x - truth)[known].norm() for x in (ours, eager))
     return not error <= max(TOLERANCE[dtype] * truth[known].norm(), 4 * eagers)
+
+
+def is_off_over_draws(compared, number, dtype):
+    """`compared(draw)` gives ours, eager's and the truth for each result. Only gradients differ between draws."""
+    count = math.ceil(_SAMPLE / compared(0)[number][0].numel())
+    return is_off(*map(torch.stack, zip(*(compared(draw)[number] for draw in range(count)))), dtype)
 
 
 def outcome(seed, dtype, device):
@@ -101,20 +110,30 @@ def outcome(seed, dtype, device):
     options = {"interpret": True, "fallback": "eager", "strict": True}
     torch._dynamo.reset()
     variant = torch.compile(marked, backend="kband", dynamic=False, options=options)
+    plain, variant = (context()(x) if autocast else x for x in (function, variant))
     try:
-        eager = results(context()(function) if autocast else function, inputs, trains)
+        results(plain, inputs, trains, 0)
     except RuntimeError:
         if dtype == torch.float32:
             raise
         return outcome(seed, torch.float32, device)  # its fill does not fit 16 bits
     widened = [x.double() if x.is_floating_point() and x.itemsize > 1 else x for x in inputs]
-    truth = results(lambda *xs: in_float64(function, xs), widened, trains)
-    with mock.patch.multiple(pipeline, resolve=any_guess, MIN_ELEMENTS=0, _takes_all_layers=lambda *_: True):
-        ours = results(context()(variant) if autocast else variant, inputs, trains)
+
+    @cache
+    def compared(draw):
+        eager = results(plain, inputs, trains, draw)
+        truth = results(lambda *xs: in_float64(function, xs), widened, trains, draw)
+        with mock.patch.multiple(pipeline, resolve=any_guess, MIN_ELEMENTS=0, _takes_all_layers=lambda *_: True):
+            return list(zip(results(variant, inputs, trains, draw), eager, truth, strict=True))
+
+    first = compared(0)
     lowerings = [lowering for _, _, lowering in used]
     precision = max((task.region.precision for task, _, _ in used), key=TOLERANCE.get, default=torch.float32)
-    if not any(is_off(*three, precision) for three in zip(ours, eager, truth, strict=True)):
+    off = [number for number, three in enumerate(first) if is_off(*three, precision)]
+    if not off:
         return "right" if used else "right, without a kernel", lowerings
+    if not any(is_off_over_draws(compared, number, precision) for number in off):
+        return "right, over more cotangents", lowerings
     for task, kernel, _ in used:
         with Gate(task, workers=1) as gate:
             if gate.verdict(kernel).fault:
