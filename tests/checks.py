@@ -39,7 +39,11 @@ def kernel_results(function, inputs, schedules=None):
     region = trace_region(function, inputs)
     space = derive(region)
     kinds = {(start.lowering, start.survey): start for start in reversed(space.starts())}
-    split = split_in_time(space, rows=32)[1:] if isinstance(space, PairwiseSpace) and space.recurrent else []
+    split = (
+        split_in_time(space, rows=32)[1:]
+        if isinstance(space, PairwiseSpace) and "chunked" not in space.refusals
+        else []
+    )
     for schedule in schedules(space) if schedules else [*kinds.values(), *split]:
         yield Runner(space.build(schedule), region, inputs[0].device)(*inputs)
 

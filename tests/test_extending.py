@@ -1,6 +1,7 @@
 """The architecture page's example rule is all that a new operation needs."""
 
 import re
+from dataclasses import fields
 from pathlib import Path
 from unittest import mock
 
@@ -11,7 +12,7 @@ from tests.checks import assert_matches, kernel_results, truth_of
 from torch_kband.formula.errors import Unsupported
 from torch_kband.lift import pointwise
 from torch_kband.lift.call import RULES
-from torch_kband.search.prompts import ADVICE
+from torch_kband.lower.schedule import Schedule
 from torch_kband.search.strategies import STRATEGIES
 
 PAGE = Path(__file__).parents[1] / "docs" / "architecture.md"
@@ -31,5 +32,6 @@ def test_the_example_rule_gives_a_kernel():
     assert_matches(first, truth_of(attention, inputs))
 
 
-def test_every_strategy_has_its_sentence_for_the_llm():
-    assert set(ADVICE) == set(STRATEGIES)
+def test_every_move_of_a_strategy_names_fields_of_a_schedule():
+    moved = {name for strategy in STRATEGIES.values() for move in strategy.moves for name in move}
+    assert moved == {field.name for field in fields(Schedule)} - {"lowering"}

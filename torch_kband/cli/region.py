@@ -54,11 +54,11 @@ def show(
     strategy: Annotated[str, typer.Option(help="How to improve a kernel that exists.")] = "algorithm",
 ) -> None:
     """Print the task, as an LLM would get it."""
-    from torch_kband.search.prompts import ADVICE
+    from torch_kband.search.strategies import STRATEGIES
 
     strategy = re.sub(r"[-_\s]+", " ", strategy.strip().lower())
-    if strategy not in ADVICE:
-        fail(f"there is no strategy {strategy!r}; choose from {', '.join(ADVICE)}")
+    if strategy not in STRATEGIES:
+        fail(f"there is no strategy {strategy!r}; choose from {', '.join(STRATEGIES)}")
     note = _chosen(key, must_be_alone=False)
     with _bench(note) as bench:
         typer.echo(printable(bench.task(strategy)))

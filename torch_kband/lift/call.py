@@ -79,12 +79,15 @@ class Call:
 Rule = Callable[[Call], Expr]
 RULES: dict[str, Rule] = {}
 REMAPS: set[str] = set()  # operations that only move or repeat elements
+KINKS: set[str] = set()  # those whose slope jumps
+JUMPS: set[str] = set()  # those whose value does. Near either, the gate allows for a rounding to the other side
 
 
-def rule(*names: str, remaps: bool = False) -> Callable[[Rule], Rule]:
+def rule(*names: str, remaps: bool = False, kinks: bool = False, jumps: bool = False) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(names, function))
-        REMAPS.update(names if remaps else ())
+        for kind, applies in ((REMAPS, remaps), (KINKS, kinks), (JUMPS, jumps)):
+            kind.update(names if applies else ())
         return function
 
     return register

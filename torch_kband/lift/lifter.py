@@ -9,8 +9,11 @@ from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.integers import index_over
 from torch_kband.formula.nodes import Const, Expr, Formula, Load, Output, Tensor
 from torch_kband.lift import layout, pointwise, reductions  # noqa: F401  (they fill the table of rules)
-from torch_kband.lift.call import REMAPS, RULES, Call, Indices
+from torch_kband.lift.call import JUMPS, KINKS, REMAPS, RULES, Call, Indices
 from torch_kband.region.graph import EIGHT_BIT_FLOATS, Ref, Region, Step, TensorSpec
+
+# Every rule is registered by now. The operations named here have none, but a written kernel may compute them.
+KINKED, JUMPING = frozenset(KINKS | {"fmax", "fmin"}), frozenset(JUMPS | {"heaviside", "frac"})
 
 MAX_ELEMENTS_ASKED = 5000
 MAX_NESTING = 12

@@ -71,6 +71,8 @@ _OF_FLOAT: dict[str, Callable[[Expr], Expr]] = {
 
 
 @rule(*_OF_FLOAT)
+@rule("hardsigmoid", "hardswish", kinks=True)
+@rule("sign", "sgn", jumps=True)
 def composed(call: Call) -> Expr:
     if call.part:
         raise Unsupported(f"the second result of aten.{call.step.name}")
@@ -78,19 +80,20 @@ def composed(call: Call) -> Expr:
 
 
 @rule("exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "tanh", "sigmoid", "erf", "sin", "cos", "atan", "sinh", "cosh")
-@rule("abs")
+@rule("abs", kinks=True)
 def function(call: Call) -> Expr:
     return apply(call.step.name, call.operand())
 
 
-@rule("floor", "ceil", "trunc", "round")
+@rule("floor", "ceil", "trunc", "round", jumps=True)
 def rounding(call: Call) -> Expr:
     if call.get("decimals"):
         raise Unsupported("rounding to decimals")
     return apply(call.step.name, call.operand()) if call.kind == "float" else call.operand()
 
 
-@rule("add", "sub", "rsub", "mul", "maximum", "minimum")
+@rule("add", "sub", "rsub", "mul")
+@rule("maximum", "minimum", kinks=True)
 def arithmetic(call: Call) -> Expr:
     name, left, right = call.step.name, call.operand(), call.operand("other")
     if call.kind == "bool":
@@ -107,7 +110,8 @@ def neg(call: Call) -> Expr:
     return mul(cast(Const(-1), call.kind), call.operand())
 
 
-@rule("div", "floor_divide")
+@rule("div")
+@rule("floor_divide", jumps=True)
 def divide(call: Call) -> Expr:
     mode = "floor" if call.step.name == "floor_divide" else call.get("rounding_mode")
     left, right = call.operand(), call.operand("other")
@@ -121,7 +125,7 @@ def _whole(value: Expr) -> Expr:
     return whole
 
 
-@rule("remainder", "fmod")
+@rule("remainder", "fmod", jumps=True)
 def remainder(call: Call) -> Expr:
     left, right = _whole(call.operand()), _whole(call.operand("other"))
     if call.step.name == "remainder":
@@ -150,7 +154,8 @@ def _rounded_like(number: Expr, other: Expr, call: Call) -> Expr:
     return Const(torch.tensor(number.value, dtype=torch.float64, device="cpu").to(other.tensor.spec.dtype).item())
 
 
-@rule("lt", "le", "gt", "ge", "eq", "ne")
+@rule("lt", "le", "gt", "ge", jumps=True)
+@rule("eq", "ne")
 def compare(call: Call) -> Expr:
     name, sides = call.step.name, [call.raw("self"), call.raw("other")]
     kind = max("int", *(side.kind for side in sides), key=_KINDS.index)
@@ -217,7 +222,7 @@ def masked_fill(call: Call) -> Expr:
     return choose(cast(call.raw("mask"), "bool"), call.operand("value"), call.operand())
 
 
-@rule("clamp", "clamp_min", "clamp_max", "hardtanh")
+@rule("clamp", "clamp_min", "clamp_max", "hardtanh", kinks=True)
 def clamp(call: Call) -> Expr:
     suffix, x = "_val" if call.step.name == "hardtanh" else "", call.operand()
     limits = {end: call.operand(end + suffix) for end in ("min", "max") if call.get(end + suffix) is not None}
@@ -231,20 +236,21 @@ def clamp(call: Call) -> Expr:
     return choose(apply("eq", *limits.values()), chosen, shared) if len(limits) == 2 else shared
 
 
-@rule("relu")
+@rule("relu", kinks=True)
 def relu(call: Call) -> Expr:
     if call.is_differentiable:
         return _bounded(call.operand(), ZERO, True, "le")
     return apply("maximum", call.operand(), cast(ZERO, call.kind))
 
 
-@rule("leaky_relu")
+@rule("leaky_relu", kinks=True)
 def leaky_relu(call: Call) -> Expr:
     x = call.operand()
     return choose(apply("lt", ZERO, x), x, scale(call["negative_slope"], x))
 
 
-@rule("elu", "celu")
+@rule("elu", kinks=True)
+@rule("celu")
 def elu(call: Call) -> Expr:
     x, alpha, outer = call.operand(), call["alpha"], call.get("scale", 1)
     rate = 1 / alpha if call.step.name == "celu" else call["input_scale"]
@@ -285,7 +291,7 @@ def xlogy(call: Call) -> Expr:
     return _unless_zero(call.operand(), apply("log" if call.step.name == "xlogy" else "log1p", other), other)
 
 
-@rule("threshold")
+@rule("threshold", kinks=True)
 def threshold(call: Call) -> Expr:
     x = call.operand()
     limit = _rounded_like(call.operand("threshold"), x, call)

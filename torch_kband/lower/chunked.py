@@ -1,6 +1,5 @@
 """The chunked lowering: a program walks along time, and a state stands for all the columns before the chunk."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -17,7 +16,7 @@ from torch_kband.tile.builder import named
 from torch_kband.tile.program import Value
 
 
-def choices(form: Recurrent, narrow: bool) -> Mapping[str, tuple[Any, ...]]:
+def choices(form: Recurrent, narrow: bool) -> dict[str, tuple[Any, ...]]:
     """Beside those that the streamed lowering has too."""
     states = {state_axes(sweep, term) for sweep, terms in form.terms.items() for term in terms}
     switches = {"hoist": _can_hoist(form), "transposed": 2 in states, "scan_by_dot": narrow and 1 in states}

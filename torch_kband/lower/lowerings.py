@@ -30,6 +30,8 @@ _STARTS_OF_A_RUNNER_UP = 3
 class LoweringSpace(Drafting):
     """Raises `Unsupported` if no lowering applies."""
 
+    starts_beside_chunked = 1  # beside tensor cores, the others are there for when its kernels fail the gate
+
     def __init__(
         self,
         region: Region,
@@ -54,8 +56,7 @@ class LoweringSpace(Drafting):
 
     def starts(self) -> list[Schedule]:
         first, *others = (lowering.starts() for lowering in self._lowerings.values())
-        # Beside tensor cores, the others are there for when its kernels fail the gate.
-        most = 1 if "chunked" in self._lowerings else _STARTS_OF_A_RUNNER_UP
+        most = self.starts_beside_chunked if "chunked" in self._lowerings else _STARTS_OF_A_RUNNER_UP
         return first + [start for starts in others for start in starts[:most]]
 
     def choices(self, lowering: str) -> Mapping[str, tuple[Any, ...]]:

@@ -1,16 +1,19 @@
 """The kernels that can be derived for a score matrix: its lowerings, their schedules, and first guesses among them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.nodes import Reduce
 from torch_kband.lift.lifter import lift
 from torch_kband.lower import chunked, streamed
 from torch_kband.lower.columns import masks_to_survey, survey_pays
-from torch_kband.lower.drafting import Drafting
 from torch_kband.lower.factorise import factorise
-from torch_kband.lower.pairwise import recognise
+from torch_kband.lower.lowerings import Lowering, LoweringSpace
+from torch_kband.lower.pairwise import Pairwise, recognise
+from torch_kband.lower.precision import Arithmetic
 from torch_kband.lower.schedule import Schedule
 from torch_kband.lower.writer import KernelDraft, tile_size
 from torch_kband.region.graph import Region
@@ -41,29 +44,26 @@ _CHUNKED_STARTS = (
 _COLUMN_BYTES, _ROW_BYTES = 128 * 1024, 64 * 1024
 
 
-class PairwiseSpace(Drafting):
-    """Raises `Unsupported` if the region has no kernel."""
+class _Tiling:
+    """What both lowerings choose among, and what fits."""
 
-    def __init__(self, region: Region) -> None:
-        super().__init__(region)
-        self.shape = shape = recognise(lift(region))
-        self.recurrent = factorise(shape)
-        self._narrow = region.precision.itemsize == 2
+    def __init__(self, shape: Pairwise, arithmetic: Arithmetic) -> None:
+        self._shape, self._narrow = shape, arithmetic.narrow
         self._values = tile_size(shape.channel.extent) if shape.channel else 16
         dots = (node for sweep in shape.sweeps for node in sweep.weight.walk() if isinstance(node, Reduce))
         self._features = sum(tile_size(dot.index.extent) for dot in set(dots))
-        self._surveyed = masks_to_survey(shape, streamed.passes(shape))
-        self.build(self.starts()[0])
 
-    def starts(self) -> list[Schedule]:
-        survey = survey_pays(self.shape, self._surveyed)
-        by_dot, values = "scan_by_dot" in self.choices("streamed"), min(self._values, 128)
-        schedules = [replace(start, values=values, survey=survey, scan_by_dot=by_dot) for start in _STREAMED_STARTS]
-        if self._surveyed:
-            schedules.append(replace(schedules[0], survey=not survey))
-        if self.recurrent:
-            chunked_starts = [replace(start, values=min(start.values, self._values)) for start in _CHUNKED_STARTS]
-            schedules = chunked_starts + schedules[:2]
+    def choices(self) -> dict[str, tuple[Any, ...]]:
+        choices: dict[str, tuple[Any, ...]] = {
+            "rows": (16, 32, 64, 128, 256),
+            "values": tuple(size for size in (16, 32, 64, 128, 256) if size <= self._values),
+            "warps": (2, 4, 8, 16),
+            "stages": (1, 2, 3, 4, 5),
+            "max_registers": (None, 168, 128),
+        }
+        return choices if self._narrow else choices | {"exact_dots": (False, True)}
+
+    def _fitted(self, schedules: Iterable[Schedule]) -> list[Schedule]:
         return list(dict.fromkeys(map(self._shrunk, schedules)))
 
     def _shrunk(self, schedule: Schedule) -> Schedule:
@@ -78,35 +78,59 @@ class PairwiseSpace(Drafting):
             schedule = replace(schedule, rows=schedule.rows // 2)
         return schedule if schedule.rows > 64 else replace(schedule, warps=4)
 
-    def choices(self, lowering: str) -> Mapping[str, tuple[Any, ...]]:
-        choices: dict[str, tuple[Any, ...]] = {
-            "rows": (16, 32, 64, 128, 256),
-            "values": tuple(size for size in (16, 32, 64, 128, 256) if size <= self._values),
-            "warps": (2, 4, 8, 16),
-            "stages": (1, 2, 3, 4, 5),
-            "max_registers": (None, 168, 128),
-        }
-        if not self._narrow:
-            choices["exact_dots"] = (False, True)
-        if lowering == "chunked" and self.recurrent:
-            choices |= chunked.choices(self.recurrent, self._narrow)
-        else:
-            choices |= {"columns": (16, 32, 64, 128), "heads_first": (False, True)}
-            if self._surveyed:
-                choices["survey"] = (False, True)
-            if self._narrow and any(map(streamed.can_scan_by_dot, self.shape.running)):
-                choices["scan_by_dot"] = (False, True)
+
+class StreamedPairs(_Tiling):
+    def __init__(self, shape: Pairwise, arithmetic: Arithmetic) -> None:
+        super().__init__(shape, arithmetic)
+        self._surveyed = masks_to_survey(shape, streamed.passes(shape))
+
+    def starts(self) -> list[Schedule]:
+        survey = survey_pays(self._shape, self._surveyed)
+        by_dot, values = "scan_by_dot" in self.choices(), min(self._values, 128)
+        schedules = [replace(start, values=values, survey=survey, scan_by_dot=by_dot) for start in _STREAMED_STARTS]
+        if self._surveyed:
+            schedules.append(replace(schedules[0], survey=not survey))
+        return self._fitted(schedules)
+
+    def choices(self) -> dict[str, tuple[Any, ...]]:
+        choices = super().choices() | {"columns": (16, 32, 64, 128), "heads_first": (False, True)}
+        if self._surveyed:
+            choices["survey"] = (False, True)
+        if self._narrow and any(map(streamed.can_scan_by_dot, self._shape.running)):
+            choices["scan_by_dot"] = (False, True)
         return choices
 
-    def _write(self, draft: KernelDraft, schedule: Schedule) -> None:
-        if schedule.lowering == "chunked" and self.recurrent:
-            chunked.write(draft, self.recurrent, schedule)
-        else:
-            streamed.write(draft, self.shape, schedule)
+    def write(self, draft: KernelDraft, schedule: Schedule) -> None:
+        streamed.write(draft, self._shape, schedule)
 
-    @property
-    def length(self) -> int:
-        return self.shape.row.extent
 
-    def stretched(self, length: int) -> dict[int, int]:
-        return self.shape.stretched(length)
+class ChunkedPairs(_Tiling):
+    def __init__(self, shape: Pairwise, arithmetic: Arithmetic) -> None:
+        super().__init__(shape, arithmetic)
+        if (form := factorise(shape)) is None:
+            raise Unsupported("the weights do not factorise")
+        self._form = form
+
+    def starts(self) -> list[Schedule]:
+        return self._fitted(replace(start, values=min(start.values, self._values)) for start in _CHUNKED_STARTS)
+
+    def choices(self) -> dict[str, tuple[Any, ...]]:
+        return super().choices() | chunked.choices(self._form, self._narrow)
+
+    def write(self, draft: KernelDraft, schedule: Schedule) -> None:
+        chunked.write(draft, self._form, schedule)
+
+
+# The most promising first, and the most general last.
+LOWERINGS: Mapping[str, Callable[[Pairwise, Arithmetic], Lowering]] = {
+    "chunked": ChunkedPairs,
+    "streamed": StreamedPairs,
+}
+
+
+class PairwiseSpace(LoweringSpace):
+    starts_beside_chunked = 2  # short sequences are faster streamed
+
+    def __init__(self, region: Region) -> None:
+        shape = recognise(lift(region))
+        super().__init__(region, shape, {name: partial(make, shape) for name, make in LOWERINGS.items()}, ())

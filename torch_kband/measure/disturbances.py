@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from torch_kband.lift.lifter import KINKED
 from torch_kband.measure.reference import FILLS
 from torch_kband.measure.roles import Flow
 from torch_kband.measure.thresholds import MARGIN, has_threshold
@@ -15,10 +16,6 @@ from torch_kband.region.graph import PRODUCTS, Ref, Region, Step
 JITTER = 2.0**-12  # stands for one rounding of the working precision
 _WIDE_SHARE = 2.0**-10  # of that, where 16-bit inputs have become float32 and no product rounds them again
 _SOFTMAXES = frozenset({"_softmax", "_safe_softmax"})
-_KINKS = frozenset(
-    {"abs", "relu", "clamp", "clamp_min", "clamp_max", "hardtanh", "leaky_relu", "threshold", "maximum", "minimum"}
-    | {"elu", "hardsigmoid", "hardswish", "fmax", "fmin"}
-)
 _EXTREMES = frozenset({"amax", "amin", "max", "min"})
 
 
@@ -85,16 +82,16 @@ class _Leaking(torch.autograd.Function):
 
 def has_kinks(forward: Region) -> bool:
     graphs = (forward, *(loop.body for loop in forward.loops))
-    return any(step.name in _KINKS | _EXTREMES or has_threshold(x, step) for x in graphs for step in x.steps)
+    return any(step.name in KINKED | _EXTREMES or has_threshold(x, step) for x in graphs for step in x.steps)
 
 
 def blunted(rounding: float, owner: Region, step: Step, in_loop: bool, operator: Any) -> Any:
     """Within rounding of a kink, the slope is the mean of both sides'. `rounding` is that of the working precision."""
-    if step.name not in _KINKS | _EXTREMES or not step.results[0].dtype.is_floating_point:
+    if step.name not in KINKED | _EXTREMES or not step.results[0].dtype.is_floating_point:
         return operator
     is_rounded = _flow(owner).meets_scores(step) or step.results[0].dtype.itemsize < 4
     margin = max(MARGIN, 2 * rounding * is_rounded)
-    if step.name in _KINKS or step.overload == "other":
+    if step.name in KINKED or step.overload == "other":
         return partial(_on_both_sides, operator, margin)
     return partial(_among_near_ties, operator, margin, dict(step.arguments).get("dim"), "max" in step.name)
 

@@ -5,17 +5,16 @@ from typing import Any
 
 import torch
 
+from torch_kband.lift.lifter import JUMPING
 from torch_kband.region.graph import Ref, Region, Step
 
-_TESTS = frozenset({"gt", "ge", "lt", "le", "sign", "sgn", "heaviside"})
-_JUMPS = _TESTS | {"floor", "ceil", "round", "trunc", "frac", "remainder", "fmod", "floor_divide"}
 MARGIN = 64 * 2.0**-24  # of the values' size: how far the roundings of many steps in float32 may have moved one
 _STEEPEST = 16  # a result that moves this many times as far as its operand has jumped
 
 
 def has_threshold(region: Region, step: Step) -> bool:
     operand = dict(step.arguments).get("self")
-    return step.name in _JUMPS and isinstance(operand, Ref) and region.specs[operand.number].dtype.is_floating_point
+    return step.name in JUMPING and isinstance(operand, Ref) and region.specs[operand.number].dtype.is_floating_point
 
 
 def tipped(operator: Callable[..., torch.Tensor], values: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -16,21 +16,12 @@ from torch_kband.cache.store import Store
 from torch_kband.formula.errors import Unsupported
 from torch_kband.kernel.errors import KernelError
 from torch_kband.kernel.plan import Kernel
+from torch_kband.lower.card import ARCHITECTURES
 from torch_kband.lower.derive import derive
 from torch_kband.lower.schedule import Schedule, Space
 from torch_kband.offline.region_search import reported, settings_for
 from torch_kband.offline.sizes import BadInput
 from torch_kband.region.graph import Region
-
-# For each architecture, the shared memory that one program may use, in KiB, and its cards.
-_ARCHITECTURES = {
-    80: (163, ("a100", "a30")),
-    86: (99, ("a10", "a10g", "a40")),
-    89: (99, ("l4", "l40", "l40s")),
-    90: (227, ("h100", "h200", "gh200")),
-    100: (227, ("b200", "gb200")),
-    120: (99, ()),
-}
 
 
 @dataclass(frozen=True)
@@ -52,8 +43,8 @@ class Target:
 
 def target_named(text: str) -> Target:
     """Raises `BadInput`."""
-    known = {f"sm_{number}": Target(number) for number in _ARCHITECTURES}
-    known |= {card: Target(number, card) for number, (_, cards) in _ARCHITECTURES.items() for card in cards}
+    known = {f"sm_{number}": Target(number) for number in ARCHITECTURES}
+    known |= {card: Target(number, card) for number, kind in ARCHITECTURES.items() for card in kind.cards}
     if (name := re.sub("^sm_?", "sm_", text.strip().lower())) not in known:
         raise BadInput(f"there is no target {text!r}; choose from {', '.join(known)}")
     return known[name]
@@ -95,7 +86,7 @@ def _first_guess(captured: Captured, target: Target) -> Entry:
 def _fitting(space: Space, regions: list[Region], target: Target) -> tuple[Schedule, Kernel]:
     from torch_kband.kernel.compiler import compile_kernel, named_target  # it imports Triton
 
-    card, limit, faults = named_target(f"sm_{target.architecture}"), _ARCHITECTURES[target.architecture][0], []
+    card, limit, faults = named_target(f"sm_{target.architecture}"), ARCHITECTURES[target.architecture].shared_kib, []
     starts = space.starts()
     # Each stage of a pipeline has its own copy of the tiles, and a smaller card may have room for one only.
     for schedule in dict.fromkeys([*starts, *(replace(start, stages=1) for start in starts)]):

@@ -15,12 +15,13 @@ from torch_kband.search.brief import Brief
 from torch_kband.search.conversation import Conversation
 from torch_kband.search.families import OWN, Family
 from torch_kband.search.llm.messages import Answer, Question, Usage
-from torch_kband.search.prompts import ADVICE, Prompts
+from torch_kband.search.prompts import Prompts
 from torch_kband.search.roofline import memory_floor
 from torch_kband.search.rounds import GAIN, HOPELESS_LAG, Rounds
 from torch_kband.search.signatures import Signatures
 from torch_kband.search.skills.learning import SELECT, SUMMARISE, Learner
 from torch_kband.search.skills.skill import Skill
+from torch_kband.search.strategies import STRATEGIES
 from torch_kband.search.techniques.pack import Pack, PackError, pack_for
 from torch_kband.search.text import shown, without_thinking
 from torch_kband.search.turns import FIRST, REPAIR, RESTATE, REWRITE, TRIAL, WRITING, Refused, Turn, code_in, family_of
@@ -193,7 +194,7 @@ class Consultation:
         """The task as the first turn had it, with the skill and with nothing else that was learnt since."""
         if (own := self._rounds.best(OWN)) is None:
             return self._prompts.first([skill], [])
-        strategies = (turn.question.strategy for turn in self._turns if turn.question.strategy in ADVICE)
+        strategies = (turn.question.strategy for turn in self._turns if turn.question.strategy in STRATEGIES)
         return self._prompts.rewrite(own, next(strategies, None) or "algorithm", [skill], [])
 
     def _take(self, question: Question, answer: Answer | None) -> None:
@@ -213,7 +214,7 @@ class Consultation:
 
     def _pull_behind(self, question: Question) -> Pull | None:
         origin = self._lineage(question)[-1]
-        if origin.name not in self._pulls and origin.strategy in ADVICE:  # an earlier run asked it
+        if origin.name not in self._pulls and origin.strategy in STRATEGIES:  # an earlier run asked it
             parents = (attempt for attempt in self._rounds.history if attempt.timed and attempt.name == origin.parent)
             if parent := next(parents, None):
                 self._pulls[origin.name] = self._rounds.bandit.note(LLM, parent, origin.strategy)

@@ -19,6 +19,7 @@ from torch_kband.search.families import Written
 from torch_kband.search.roofline import memory_floor
 from torch_kband.search.signatures import Signatures
 from torch_kband.search.skills.skill import Skill
+from torch_kband.search.strategies import STRATEGIES
 from torch_kband.search.techniques.pack import Pack, lessons
 from torch_kband.search.text import cut
 from torch_kband.search.turns import Turn
@@ -27,19 +28,6 @@ MOST_BASELINE_CHARACTERS = 9_000
 MOST_BACKWARD_CHARACTERS = 9_000
 MOST_TURNS_SHOWN = 8
 
-ADVICE = {
-    "tiling": "Change how the work is cut into programs and tiles, so that data is reused and the card is full.",
-    "vectorization": "Make each thread move and compute more at once: wide contiguous accesses, fewer masks, "
-    "16-bit operands, cheaper instructions for the same result.",
-    "fusion": "Merge launches, passes, reductions or matrix products, so that less is stored, reloaded or recomputed.",
-    "access layout": "Change the order and the layout in which memory is read and tiles are held, so that accesses "
-    "coalesce and no tile changes its layout.",
-    "pipeline": "Overlap loads with arithmetic, and tensor cores with the other units.",
-    "reordering": "Reorder the arithmetic: hoist what does not change, shorten dependency chains and live ranges, "
-    "and take the expensive operations out of the inner loop.",
-    "algorithm": "Do less work for the same function: another factorisation, an identity that removes expensive "
-    "operations, or skipping work that cannot change the result.",
-}
 _REPLY = """\
 Reply with the whole file in one ```python block. Make its first line `# idea: ` and one sentence on what makes it \
 fast."""
@@ -66,7 +54,8 @@ class Prompts:
 
     def rewrite(self, parent: Attempt, strategy: str, skills: Sequence[Skill], turns: Sequence[Turn]) -> str:
         request = (
-            f"# Request\nMake the current kernel faster with this strategy: **{strategy}**. {ADVICE[strategy]}\n"
+            f"# Request\nMake the current kernel faster with this strategy: **{strategy}**. "
+            f"{STRATEGIES[strategy].advice}\n"
             f"Its tile sizes, warps and stages have been tuned already, so changing only those gains nothing. {_REPLY}"
         )
         if strategy == "algorithm":

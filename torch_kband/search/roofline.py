@@ -6,14 +6,13 @@ from dataclasses import dataclass
 
 import torch
 
+from torch_kband.lower.card import ARCHITECTURES, Architecture
 from torch_kband.lower.schedule import Work
 from torch_kband.region.graph import PRODUCTS, Region
 
 Signature = Mapping[str, float]  # percent of peak throughput, for "sm", "dram" and "l2"
 
 # For one multiprocessor in one cycle.
-_PRODUCT_FLOPS = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192, (10, 3): 8192}  # dense, 16-bit
-_OTHER_PRODUCT_FLOPS = 1024
 _POINTWISE_FLOPS = 128
 _CACHE_BYTES = 32
 
@@ -38,7 +37,7 @@ def estimate_peaks(device: torch.device) -> Peaks:
     return Peaks(
         memory_bytes or cycles * _CACHE_BYTES / 3,
         cycles * _CACHE_BYTES,
-        cycles * _PRODUCT_FLOPS.get((card.major, card.minor), _OTHER_PRODUCT_FLOPS),
+        cycles * ARCHITECTURES.get(10 * card.major + card.minor, Architecture).product_flops,
         cycles * _POINTWISE_FLOPS,
     )
 

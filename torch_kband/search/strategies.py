@@ -11,31 +11,53 @@ from torch_kband.lower.schedule import Schedule, Space
 class Strategy:
     resource: str | None  # "sm", "dram" or "l2": what it needs to spare; None if it changes the work itself
     moves: tuple[tuple[str, ...], ...]  # the fields of one move step up or down together
+    advice: str  # what an LLM is asked to do
+
+
+def _moves(text: str) -> tuple[tuple[str, ...], ...]:
+    return tuple(tuple(move.split("+")) for move in text.split())
 
 
 # The first six names and their resources are KernelBand's. The seventh, and all the moves, are kband's.
 STRATEGIES = {
     "tiling": Strategy(
         "l2",
-        (
-            *(("rows",), ("columns",), ("rows", "warps"), ("rows", "columns")),
-            *(("side_rows",), ("side_columns",), ("terms",), ("span",)),
-        ),
+        _moves("rows columns rows+warps rows+columns side_rows side_columns terms span"),
+        "Change how the work is cut into programs and tiles, so that data is reused and the card is full.",
     ),
-    "vectorization": Strategy("dram", (("warps",), ("side_warps",), ("assembly",))),
+    "vectorization": Strategy(
+        "dram",
+        _moves("warps side_warps assembly"),
+        "Make each thread move and compute more at once: wide contiguous accesses, fewer masks, 16-bit operands, "
+        "cheaper instructions for the same result.",
+    ),
     "fusion": Strategy(
         "dram",
-        (
-            *(("values",), ("values", "warps"), ("segments",), ("values", "segments")),
-            *(("hoist",), ("sink",), ("apart",), ("splits",), ("warp_splits",)),
-        ),
+        _moves("values values+warps segments values+segments hoist sink apart splits warp_splits"),
+        "Merge launches, passes, reductions or matrix products, so that less is stored, reloaded or recomputed.",
     ),
-    "access layout": Strategy("dram", (("heads_first",), ("transposed",), ("group",), ("descriptors",))),
-    "pipeline": Strategy("sm", (("stages",), ("side_stages",), ("programs",), ("flatten",))),
-    "reordering": Strategy("sm", (("max_registers",), ("side_registers",), ("halves",), ("two_blocks",))),
+    "access layout": Strategy(
+        "dram",
+        _moves("heads_first transposed group descriptors"),
+        "Change the order and the layout in which memory is read and tiles are held, so that accesses coalesce and no"
+        " tile changes its layout.",
+    ),
+    "pipeline": Strategy(
+        "sm",
+        _moves("stages side_stages programs flatten"),
+        "Overlap loads with arithmetic, and tensor cores with the other units.",
+    ),
+    "reordering": Strategy(
+        "sm",
+        _moves("max_registers side_registers halves two_blocks"),
+        "Reorder the arithmetic: hoist what does not change, shorten dependency chains and live ranges, and take the "
+        "expensive operations out of the inner loop.",
+    ),
     "algorithm": Strategy(
         None,
-        (("scan_by_dot",), ("exact_dots",), ("survey",), ("unroll",), ("two_trips",), ("fp8_dots",), ("reordered",)),
+        _moves("scan_by_dot exact_dots survey unroll two_trips fp8_dots reordered"),
+        "Do less work for the same function: another factorisation, an identity that removes expensive operations, or"
+        " skipping work that cannot change the result.",
     ),
 }
 _FOOTPRINT_FIELDS = ("stages", "columns", "rows", "values", "terms", "side_stages", "side_columns", "side_rows")
