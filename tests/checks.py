@@ -39,11 +39,8 @@ def kernel_results(function, inputs, schedules=None):
     region = trace_region(function, inputs)
     space = derive(region)
     kinds = {(start.lowering, start.survey): start for start in reversed(space.starts())}
-    split = (
-        split_in_time(space, rows=32)[1:]
-        if isinstance(space, PairwiseSpace) and "chunked" not in space.refusals
-        else []
-    )
+    is_linear = isinstance(space, PairwiseSpace) and "chunked" not in space.refusals
+    split = split_in_time(space, rows=32)[1:] if is_linear else []
     for schedule in schedules(space) if schedules else [*kinds.values(), *split]:
         yield Runner(space.build(schedule), region, inputs[0].device)(*inputs)
 

@@ -2,12 +2,14 @@
 
 import re
 import subprocess
+from dataclasses import replace
 
 import pytest
 import torch
 import triton
 
 from benchmarks import workloads
+from tests.checks import split_in_time
 from tests.formulas import FORMULAS, draw_inputs
 from torch_kband.kernel.compiler import compile_kernel, cuda_target
 from torch_kband.lower.pairwise_space import PairwiseSpace
@@ -54,6 +56,18 @@ def test_formula_compiles(name):
     function, _ = FORMULAS[name]
     launches = first_guess(function, draw_inputs(function, time=300, dim=64, dtype=torch.bfloat16))
     assert 0 < max(launch.shared_bytes for launch in launches) <= SHARED_BYTES
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, (_, lowering) in FORMULAS.items() if lowering == "chunked"][::3])
+def test_summaries_and_the_other_layouts_compile(name, tmp_path):
+    function, _ = FORMULAS[name]
+    region = trace_region(function, draw_inputs(function, time=300, dim=64, dtype=torch.bfloat16))
+    space = PairwiseSpace(region)
+    schedule = replace(split_in_time(space, rows=64)[1], values=64)
+    for launch in compile_kernel(space.build(schedule), region, cuda_target((9, 0))):
+        assert launch.shared_bytes <= SHARED_BYTES
+        assert unwritten_uniform_registers(launch.cubin, tmp_path) == []
 
 
 @pytest.mark.slow

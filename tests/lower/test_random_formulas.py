@@ -18,7 +18,7 @@ def test_random_formula_under_a_random_schedule(seed, device):
             if start.lowering == "chunked":
                 switches = sorted({"hoist", "transposed", "scan_by_dot"} & set(space.choices("chunked")))
                 flags |= {name: rng.random() < 0.5 for name in switches}
-                sizes["segments"] *= rng.choice([1, 4])
+                sizes["segments"] *= rng.choice([1, 3, 4])
             yield replace(start, **flags, **sizes, values=16, warps=4, stages=2)
 
     assert_kernels_match(*random_formula(seed, device), schedules)

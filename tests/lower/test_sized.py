@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.checks import assert_matches
+from tests.checks import assert_matches, split_in_time
 from tests.families import all_gradients, assert_right, backward_family, family_of, runner_of, sized_space
 from tests.gradient_checks import true_gradients
 from torch_kband.backend.sized_search import checked_sizes, variant
@@ -126,6 +126,17 @@ def test_one_kernel_is_right_at_every_size(function):
         runner = runner_of(space, schedule)
         longer = [(1, 65), (1, 128), (1, 257)] if function not in LOOPS else [(1, 65)] * (schedule == space.starts()[0])
         for sizes in [(1, space.least[1]), (2, 2), (3, 3), (2, 16), *longer]:
+            assert_right(runner, function, make(*sizes))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [shifted, decayed])
+def test_segments_share_out_every_length(function):
+    family, make = family_and_inputs(function)
+    space = sized_space(family)
+    for schedule in split_in_time(space, segments=6):
+        runner = runner_of(space, schedule)
+        for sizes in [(1, 2), (2, 17), (1, 96), (1, 97), (1, 211)]:
             assert_right(runner, function, make(*sizes))
 
 

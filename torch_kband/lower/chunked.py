@@ -20,7 +20,9 @@ def choices(form: Recurrent, narrow: bool) -> dict[str, tuple[Any, ...]]:
     """Beside those that the streamed lowering has too."""
     states = {state_axes(sweep, term) for sweep, terms in form.terms.items() for term in terms}
     switches = {"hoist": _can_hoist(form), "transposed": 2 in states, "scan_by_dot": narrow and 1 in states}
-    return {"segments": (1, 2, 4, 8, 16, 32)} | {name: (False, True) for name, applies in switches.items() if applies}
+    return {"segments": (1, 2, 4, 6, 8, 16, 32)} | {
+        name: (False, True) for name, applies in switches.items() if applies
+    }
 
 
 def _can_hoist(form: Recurrent) -> bool:

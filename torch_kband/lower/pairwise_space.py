@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
+from math import prod
 from typing import Any
 
 from torch_kband.formula.errors import Unsupported
@@ -15,7 +16,7 @@ from torch_kband.lower.lowerings import Lowering, LoweringSpace
 from torch_kband.lower.pairwise import Pairwise, recognise
 from torch_kband.lower.precision import Arithmetic
 from torch_kband.lower.schedule import Schedule
-from torch_kband.lower.writer import KernelDraft, tile_size
+from torch_kband.lower.writer import KernelDraft, cdiv, tile_size
 from torch_kband.region.graph import Region
 
 _STREAMED_STARTS = (
@@ -31,15 +32,16 @@ _STREAMED_STARTS = (
 )
 _CHUNKED_STARTS = (
     Schedule("chunked", rows=64, values=32, warps=4, stages=4),
+    Schedule("chunked", rows=64, values=64, warps=4, segments=4, hoist=True, side_stages=4),
     Schedule("chunked", rows=128, values=64, warps=8, stages=4, segments=2),
+    Schedule("chunked", rows=64, values=64, warps=4, segments=4, hoist=True, side_stages=4, transposed=True),
+    Schedule("chunked", rows=64, values=64, warps=4, stages=4, segments=2, transposed=True),
+    Schedule("chunked", rows=64, values=64, warps=4, segments=4, transposed=True),
+    Schedule("chunked", rows=64, values=64, stages=2, segments=6, hoist=True, side_stages=3, max_registers=168),
     Schedule("chunked", rows=128, values=32, warps=4),
-    Schedule("chunked", rows=128, values=32, warps=8, stages=4),
-    Schedule("chunked", rows=64, values=64, warps=4, segments=4),
-    Schedule("chunked", rows=64, values=64, warps=4, stages=4, segments=2),
-    Schedule("chunked", rows=64, values=32, warps=4, segments=2),
     Schedule("chunked", rows=64, values=16, warps=4),
-    Schedule("chunked", rows=32, values=64, warps=4, segments=8),
 )
+_HEADS = 64  # in the whole batch, that these suit. Fewer get more segments, where those join summaries
 # Shared memory for the tiles of columns in flight, and for the rows that stay.
 _COLUMN_BYTES, _ROW_BYTES = 128 * 1024, 64 * 1024
 
@@ -76,6 +78,7 @@ class _Tiling:
             schedule = replace(schedule, **smaller)
         while schedule.rows * self._features * itemsize > _ROW_BYTES and schedule.rows > 16:
             schedule = replace(schedule, rows=schedule.rows // 2)
+        schedule = replace(schedule, side_stages=min(schedule.side_stages, schedule.stages + 1))
         return schedule if schedule.rows > 64 else replace(schedule, warps=4)
 
 
@@ -112,7 +115,21 @@ class ChunkedPairs(_Tiling):
         self._form = form
 
     def starts(self) -> list[Schedule]:
-        return self._fitted(replace(start, values=min(start.values, self._values)) for start in _CHUNKED_STARTS)
+        offered, heads = self.choices(), prod(index.extent for index in self._shape.batch)
+        most = max(count for count in offered["segments"] if count <= max(cdiv(self._shape.row.extent, 128), 2))
+
+        def adapted(start: Schedule) -> Schedule:
+            hoist = start.hoist and "hoist" in offered
+            return replace(
+                start,
+                values=min(start.values, self._values),
+                segments=min(start.segments * max(_HEADS // heads, 1), most) if hoist else start.segments,
+                hoist=hoist,
+                transposed=start.transposed and "transposed" in offered,
+                scan_by_dot=hoist and "scan_by_dot" in offered,
+            )
+
+        return self._fitted(map(adapted, _CHUNKED_STARTS))
 
     def choices(self) -> dict[str, tuple[Any, ...]]:
         return super().choices() | chunked.choices(self._form, self._narrow)
