@@ -102,6 +102,18 @@ def test_growth_that_overflows_only_from_before_the_first_column(device):
     assert_kernels_match(attend, [*inputs, torch.tensor(2.75, device=device)], partial(split_in_time, segments=2))
 
 
+@pytest.mark.parametrize("as_power", [False, True])
+def test_growth_across_segments_of_padding(as_power, device):
+    def attend(q, k, v, present, rate):
+        distance = torch.arange(512, device=q.device)[:, None] - torch.arange(512, device=q.device)
+        growth = rate.exp() ** distance.clamp(min=0) if as_power else (rate * distance).exp()
+        return torch.where((distance >= 0) & present, q @ k.mT * growth, 0.0) @ v
+
+    inputs = [x / 1024 for x in draw(attention.taylor, device, heads=1, time=512)]
+    inputs += [torch.arange(512, device=device) >= 462, torch.tensor(0.75, device=device)]
+    assert_kernels_match(attend, inputs, partial(split_in_time, rows=64))
+
+
 @pytest.mark.parametrize("shift", [-30.0, 0.0])
 def test_elu_plus_one_keeps_its_small_values(shift, device):
     def attend(q, k, v):

@@ -71,6 +71,15 @@ def test_summaries_and_the_other_layouts_compile(name, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_wide_head_with_a_normaliser_on_tensor_cores_fits():
+    function = workloads.ATTENTION["matrix_lstm"]
+    region = trace_region(function, workloads.make_inputs(function, dim=256, device="meta"))
+    space = PairwiseSpace(region)
+    kernel = space.build(next(start for start in space.starts() if start.scan_by_dot))
+    assert max(launch.shared_bytes for launch in compile_kernel(kernel, region, cuda_target((9, 0)))) <= SHARED_BYTES
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("dim", [128, 256])
 @pytest.mark.parametrize("name", ["normalized_linear", "forgetting"])

@@ -138,6 +138,8 @@ def test_segments_share_out_every_length(function):
         runner = runner_of(space, schedule)
         for sizes in [(1, 2), (2, 17), (1, 96), (1, 97), (1, 211)]:
             assert_right(runner, function, make(*sizes))
+    short = family.at((64, 9))
+    assert sum(buffer.bytes for buffer in bind(space.build(schedule), short).buffers) < short.stored_bytes
 
 
 @pytest.mark.slow

@@ -40,7 +40,10 @@ def write(draft: KernelDraft, form: Recurrent, schedule: Schedule) -> None:
     if segment:
         first, stop = (_even if summaries or form.lag is None else _tapering)(writer, row, segment, count, size)
     if summaries:
-        state = summaries.joined(walk, segment if segment and form.lag is not None else tiles.value(count))
+        filled = writer.length(summaries.index)
+        state = summaries.joined(
+            walk, tiles("minimum", segment, filled) if segment and form.lag is not None else filled
+        )
     else:
         state = _caught_up(walk, first, count)
     tiles.loop("t0", (first, stop, size), state, walk.step, chunks)
@@ -59,8 +62,9 @@ def _program(draft: KernelDraft, form: Recurrent, schedule: Schedule, segment: I
 def _write_summaries(draft: KernelDraft, form: Recurrent, schedule: Schedule) -> Summaries:
     size, count = schedule.rows, schedule.segments
     # Under a mask, nothing reads the last segment's.
-    along, index = (form.column, count) if form.lag is None else (form.shape.row, count - 1)
-    summaries = Summaries(Index("summary", index))
+    along, most = (form.column, count) if form.lag is None else (form.shape.row, count - 1)
+    summaries = Summaries(Index("summary", most))
+    draft.sizes[summaries.index] = f"min({most}, {draft.size_text(along, size)})"  # a short sequence fills few
     walk, segment = _program(draft, form, schedule, summaries.index)
     assert segment
     span = _even(walk.frame.writer, along, segment, count, size)

@@ -175,7 +175,9 @@ class Memory:
             added = added and tiles("mul", added, elementary.exp(tiles, tiles("sub", later[self.level], unit)))
         if added:
             fade = tiles("mul", elementary.exp(tiles, log) if log else 1.0, factor)
-            after[self.name] = tiles("add", tiles("mul", state[self.name], fade), added)
+            # Before the first live column, a decay that grows may overflow where eager computes none.
+            kept = tiles("where", tiles("eq", state[self.name], 0.0), 0.0, tiles("mul", state[self.name], fade))
+            after[self.name] = tiles("add", kept, added)
         return after
 
     def _looked_up(self, frame: Frame, queries: Value, state: Value, axis: Axis, operands: Operands) -> Value:

@@ -71,7 +71,8 @@ class _Tiling:
     def _shrunk(self, schedule: Schedule) -> Schedule:
         """Fewer stages and smaller tiles, until they are likely to fit."""
         itemsize = 2 if self._narrow else 8  # a float32 operand is kept as two TF32 parts
-        width = itemsize * (self._features + schedule.values)
+        keys = self._features * (2 if schedule.lowering == "chunked" and schedule.scan_by_dot else 1)  # in two layouts
+        width = itemsize * (keys + schedule.values)
         field = "columns" if schedule.lowering == "streamed" else "rows"
         while getattr(schedule, field) * width * schedule.stages > _COLUMN_BYTES and getattr(schedule, field) > 16:
             smaller: dict[str, Any] = {"stages": 2} if schedule.stages > 2 else {field: getattr(schedule, field) // 2}

@@ -36,10 +36,6 @@ class Summaries:
 
         def step(number: Value, state: State) -> State:
             later = {name: frame(place) for name, frame, place in self._places(walk, number)}
-            # An empty state does not fade. A decay that grows could overflow over a whole segment.
-            later |= {
-                name: tiles("where", tiles("eq", number, 0), x, later[name]) for name, x in _unfaded(walk).items()
-            }
             return {name: x for memory in walk.all for name, x in memory.joined(walk.frame, state, later).items()}
 
         return tiles.loop("earlier", (0, count, 1), walk.empty(), step, self.index.extent / 2)
