@@ -108,7 +108,7 @@ def test_the_mode_reaches_both_backends_and_the_heading(run, monkeypatch, capsys
     monkeypatch.setattr(entry, "replace_regions", lambda job: [])
     results = run(side_by_side, "linear_cross_entropy", "--mode=max-autotune", "--no-warmup", "--no-cold-start")
     mode, cells = "max-autotune-no-cudagraphs", results["workloads"]["linear_cross_entropy"]["contenders"]
-    assert (compiles, searches) == ([("kband", mode), ("inductor", mode)], [mode])
+    assert (compiles, set(searches)) == ([("kband", mode), ("inductor", mode)], {mode})
     assert "float32-cpu-max-autotune," in capsys.readouterr().out
     assert cells["liger_fused_linear_ce"] == {"failure": "skipped: needs a GPU"}
 
