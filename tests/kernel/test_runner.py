@@ -108,6 +108,14 @@ def test_dot_has_the_precision_of_a_gpu(device, dtype, option, low, high):
     assert low <= (run_tile(f"z = tl.dot(x, y, {option})", x, y, torch.float32) - truth).norm() / truth.norm() < high
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("product", ["tl.dot(x, y, {})", "tl.trans(tl.dot(tl.trans(y), tl.trans(x), {}))"])
+def test_an_interpreted_dot_is_rounded_once_on_every_host(dtype, product):
+    x, y = pair(dtype=dtype, size=64)
+    result = run_tile("z = " + product.format("input_precision='ieee'"), x, y, torch.float32)
+    assert torch.equal(result, (x.double() @ y.double()).float())
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_library_functions_and_run_time_loops(device):
     x, y = pair(device)

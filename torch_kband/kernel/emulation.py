@@ -80,7 +80,12 @@ def arithmetic_patches() -> Iterator[Patch]:
             raise ValueError(f"dot of {left.data.shape} and {right.data.shape}: sizes must be at least {SMALLEST_DOT}")
         if left.dtype.scalar == tl.float32 and precision.name == "TF32":
             left, right = (TensorHandle(to_tf32(x.data), tl.float32) for x in (left, right))
-        return plain_dot(self, _widened(left), _widened(right), total, precision, *rest)
+        if total.dtype.scalar != tl.float32:
+            return plain_dot(self, _widened(left), _widened(right), total, precision, *rest)
+        # In float32 the last bit depends on the host's BLAS, and on some a product differs from its own transpose.
+        wide = TensorHandle(total.data.astype(np.float64), tl.float64)
+        exact = plain_dot(self, _widened(left), _widened(right), wide, precision, *rest)
+        return TensorHandle(exact.data.astype(np.float32), tl.float32)
 
     def total(self: Any, tile: Any) -> Any:
         if tile.dtype == tl.bfloat16:
