@@ -149,3 +149,18 @@ def test_guards_show_a_write_just_past_a_tensor(which):
     beyond.zero_()
     with pytest.raises(StrayWrite):
         arena.check_bounds()
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_cases_are_prepared_only_as_far_as_they_are_kept(has_room, monkeypatch):
+    real = [*torch.randn(3, 2, 24, 16), causal_bias(24)]
+    if not has_room:
+        monkeypatch.setattr("torch_kband.measure.cases._KEPT_SHARE", 0.0)
+    all_cases, built, build = Cases(Task(trace_region(attend, real), CPU, real), None), [], Cases._build
+    all_cases.quick()
+    monkeypatch.setattr(Cases, "_build", lambda self, *draw: built.append(draw) or build(self, *draw))
+    all_cases.prepare()
+    early = len(built)
+    count = len(list(all_cases.every())) - len(all_cases.quick())
+    assert count > 1
+    assert (early, len(built)) == ((count, count) if has_room else (1, count + 1))

@@ -1,5 +1,6 @@
 """Inductor, for everything that kband leaves."""
 
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,12 @@ def inductor_options(mode: str | None, options: Mapping[str, Any]) -> dict[str, 
     if unknown := sorted(set(merged) - set(torch._inductor.list_options())) if options else ():
         raise ValueError(f"neither kband nor Inductor has the option {unknown[0]!r}")
     return merged
+
+
+def load_compiler() -> None:
+    """A process pays over a second for this before its first compile, and can do so while it waits for a search."""
+    importlib.import_module("torch._inductor.compile_fx")
+    importlib.import_module("torch._inductor.codecache").torch_key()
 
 
 def compile_rest(module: GraphModule, arguments: Sequence[Any], options: dict[str, Any]) -> Callable[..., Any]:

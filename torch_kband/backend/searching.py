@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torch_kband.backend.dump import dump_search
+from torch_kband.backend.inductor import load_compiler
 from torch_kband.backend.seeding import seeded
 from torch_kband.backend.subject import subject_of
 from torch_kband.cache.entry import Entry, Loss
@@ -82,7 +83,8 @@ def search_region(
     results = Results(settings, *key, note)
     known = list(_written_before(earlier := results.kernels(), brief))
     # A derived kernel beats Inductor and eager alike by far. A written one may fall between them.
-    with Gate(task, baseline_seconds=PATIENT_BASELINE_SECONDS if settings.uses_llm or known else None) as gate:
+    patience = PATIENT_BASELINE_SECONDS if settings.uses_llm or known else None
+    with Gate(task, baseline_seconds=patience, meanwhile=load_compiler) as gate:
         if region.own_kernel:
             known.insert(0, start := family_of(region.own_kernel.text, "the op's own", brief))
             start.tuned = start.from_dict(gate.own_setting())

@@ -120,6 +120,12 @@ class Cases:
                 if drawer is longest:
                     yield from self._new(drawer, drawer.variations(), [first])
 
+    def prepare(self) -> None:
+        """Builds the cases of a verdict ahead of it, as far as there is room to keep them."""
+        for case in self.every():
+            if all(case is not kept for kept in self._built.values()):
+                return
+
     def hard(self) -> Iterator[Case]:
         """At the greatest length whose whole truth fits, since only eager can tell which of these draws are fair."""
         drawer = self._for_every_draw()

@@ -3,7 +3,7 @@
 import os
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack
 from dataclasses import replace
@@ -51,7 +51,8 @@ class Gate:
 
     `workers` is the number of compiler processes. `kernel_seconds` limits one run of a kernel. `baseline_seconds`, from
     entering, limits Inductor's compile. `memory_limit`, in bytes, stands in for the free memory that the truth may use.
-    `host_limit` is the host memory, in bytes, at which the examiner is ended.
+    `host_limit` is the host memory, in bytes, at which the examiner is ended. `meanwhile` is called once, while the
+    first kernels compile.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class Gate:
         baseline_seconds: float | None = None,
         memory_limit: int | None = None,
         host_limit: int | None = None,
+        meanwhile: Callable[[], None] | None = None,
     ) -> None:
         self._on_gpu = task.device.type == "cuda"
         if self._on_gpu and task.device.index is None:
@@ -79,6 +81,7 @@ class Gate:
         self._memory_limit = memory_limit
         self._host_limit = host_bytes() // 2 if host_limit is None else host_limit
         self._pool: CompilePool | None = None
+        self._meanwhile, self._prepared = meanwhile, False
 
     def __enter__(self) -> "Gate":
         with ExitStack() as stack:
@@ -95,6 +98,9 @@ class Gate:
     def trials(self, kernels: Sequence[Kernel], deadline: float) -> list[Trial | None]:
         results: list[Trial | None] = [None] * len(kernels)
         waiting = {number: self._compile(kernel, [self.task.region]) for number, kernel in enumerate(kernels)}
+        if self._meanwhile:
+            self._meanwhile()
+            self._meanwhile = None
         while waiting and time.monotonic() < deadline:
             unfinished = {future for futures in waiting.values() for future in futures if not future.done()}
             number = next((n for n, futures in waiting.items() if unfinished.isdisjoint(futures)), None)
@@ -145,7 +151,11 @@ class Gate:
         return [results.get(kernel) for kernel in kernels]
 
     def _every_case(self, kernel: Kernel, written: bool) -> Message:
-        if fault := _first_fault(self._compile(kernel, [self.task.region, *self.task.other_lengths])):
+        compiling = self._compile(kernel, [self.task.region, *self.task.other_lengths])
+        if not self._prepared and not all(future.done() for future in compiling):
+            self._prepared = True
+            self._examiner.ask("prepare")
+        if fault := _first_fault(compiling):
             return {"fault": fault}
         return self._examiner.ask("every_case", kernel, written)
 

@@ -61,6 +61,11 @@ class Examiner(Session):
             errors = [self._check(kernel, case) for case in cases]
             return {"error": errors[0]} | (self._time(kernel, cases[0]) if self.on_gpu else {})
 
+    def prepare(self) -> Reply:
+        with self.device_turn(), reusing_blocks():
+            self._cases.prepare()
+        return {}
+
     def every_case(self, kernel: Kernel, written: bool) -> Reply:
         with self.device_turn(), reusing_blocks():
             if kernel not in self._passed:
