@@ -5,14 +5,50 @@ from triton.language.extra import libdevice
 
 
 @triton.jit
+def fill_column_sizes(
+    column_sizes, in1, in2,
+    N_B1: tl.constexpr, N_J: tl.constexpr, N_PART: tl.constexpr,
+    column_sizes_stride0: tl.constexpr, column_sizes_stride1: tl.constexpr, in1_stride0: tl.constexpr,
+    in1_stride1: tl.constexpr, in1_stride2: tl.constexpr, in2_stride0: tl.constexpr,
+    in2_stride1: tl.constexpr, in2_stride2: tl.constexpr,
+):
+    # These sums are finite only if every column is.
+    program = tl.program_id(0)
+    part = program % N_PART
+    x0 = program // N_PART
+    b1 = x0 % N_B1
+    b0 = x0 // N_B1
+    c = tl.arange(0, 64)
+    j_even = N_J % 64 == 0
+    d = tl.arange(0, 64)
+    b0_int64 = tl.cast(b0, tl.int64)
+    b1_int64 = tl.cast(b1, tl.int64)
+    in1_start = in1 + b0_int64 * in1_stride0 + b1_int64 * in1_stride1
+    in1_offsets = (c * in1_stride2)[:, None] + d[None, :]
+    in2_start = in2 + b0_int64 * in2_stride0 + b1_int64 * in2_stride1
+    in2_offsets = (c * in2_stride2)[:, None] + d[None, :]
+    sizes = tl.full([64], 0.0, tl.float32)
+    for j0 in range(part * 64, N_J, 1024):
+        j = j0 + c
+        j_valid = (j < N_J) | j_even
+        j0_int64 = tl.cast(j0, tl.int64)
+        in1_j_d0 = tl.load(in1_start + j0_int64 * in1_stride2 + in1_offsets, mask=j_valid[:, None], other=0.0)
+        in2_j_d0 = tl.load(in2_start + j0_int64 * in2_stride2 + in2_offsets, mask=j_valid[:, None], other=0.0)
+        x1 = tl.sum(tl.abs(in1_j_d0.to(tl.float32)), 1) + tl.sum(tl.abs(in2_j_d0.to(tl.float32)), 1)
+        sizes = sizes + tl.where(j_valid, x1, 0.0)
+    column_sizes_start = column_sizes + b0_int64 * column_sizes_stride0 + b1_int64 * column_sizes_stride1
+    tl.store(column_sizes_start + tl.cast(part, tl.int64), tl.sum(sizes, 0))
+
+
+@triton.jit
 def streamed(
-    in0, in1, in2, out0,
+    column_sizes, in0, in1, in2, out0,
     N_B0: tl.constexpr, N_B1: tl.constexpr, N_I: tl.constexpr,
-    N_J: tl.constexpr, in0_stride0: tl.constexpr, in0_stride1: tl.constexpr,
-    in0_stride2: tl.constexpr, in1_stride0: tl.constexpr, in1_stride1: tl.constexpr,
-    in1_stride2: tl.constexpr, in2_stride0: tl.constexpr, in2_stride1: tl.constexpr,
-    in2_stride2: tl.constexpr, out0_stride0: tl.constexpr, out0_stride1: tl.constexpr,
-    out0_stride2: tl.constexpr,
+    N_J: tl.constexpr, column_sizes_stride0: tl.constexpr, column_sizes_stride1: tl.constexpr,
+    in0_stride0: tl.constexpr, in0_stride1: tl.constexpr, in0_stride2: tl.constexpr,
+    in1_stride0: tl.constexpr, in1_stride1: tl.constexpr, in1_stride2: tl.constexpr,
+    in2_stride0: tl.constexpr, in2_stride1: tl.constexpr, in2_stride2: tl.constexpr,
+    out0_stride0: tl.constexpr, out0_stride1: tl.constexpr, out0_stride2: tl.constexpr,
 ):
     # One block of rows against tiles of columns. The score matrix is never stored.
     program = tl.program_id(0)
@@ -27,12 +63,16 @@ def streamed(
     i_valid = (i < N_I) | i_even
     last = tl.minimum(i0 + 63, N_J)
     inner_stop = tl.minimum(i0, N_J) // 64 * 64
+    b0_int64 = tl.cast(b0, tl.int64)
+    b1_int64 = tl.cast(b1, tl.int64)
+    part = tl.arange(0, 16)
+    column_sizes_start = column_sizes + b0_int64 * column_sizes_stride0 + b1_int64 * column_sizes_stride1
+    column_sizes_part = tl.load(column_sizes_start + part)
+    is_finite = tl.sum(column_sizes_part, 0) < float("inf")
     x1 = inner_stop + (last - 1) // 64 * 64
     c = tl.arange(0, 64)
     j_even = N_J % 64 == 0
     d = tl.arange(0, 64)
-    b0_int64 = tl.cast(b0, tl.int64)
-    b1_int64 = tl.cast(b1, tl.int64)
     i0_int64 = tl.cast(i0, tl.int64)
     in0_start = in0 + b0_int64 * in0_stride0 + b1_int64 * in0_stride1 + i0_int64 * in0_stride2
     in0_i_d0 = tl.load(in0_start + ((r * in0_stride2)[:, None] + d[None, :]), mask=i_valid[:, None], other=0.0)
@@ -65,21 +105,30 @@ def streamed(
         next_result = tl.dot(weights.to(tl.bfloat16), in2_j_e, result)
         running, result = next_running, next_result
     x2 = (inner_stop - 1) // 64 * 64
-    for j0 in range(0, inner_stop, 64):
-        j0_reversed = x2 - j0
-        j0_reversed_int64 = tl.cast(j0_reversed, tl.int64)
-        in1_j_d0 = tl.load(in1_start + j0_reversed_int64 * in1_stride2 + in1_offsets)
-        dots = tl.dot(in0_i_d0, tl.trans(in1_j_d0))
-        x3 = tl.exp2(-0.18033688 * tl.abs(dots))
-        x4 = tl.where(x3 < 0.00048828125, x3, 0.693147181 * libdevice.fast_log2f(1.0 + x3))
-        terms = tl.minimum(-0.125 * dots, 0.0, tl.PropagateNan.ALL) - x4
-        x5 = (terms.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
-        x6 = tl.dot((terms - x5).to(tl.bfloat16), triangle, terms + running[:, None])
-        next_running = running + tl.sum(terms, 1)
-        x7 = tl.minimum(0.125 * dots, 0.0, tl.PropagateNan.ALL) - x4 + (tl.dot(x5.to(tl.bfloat16), triangle, x6) - terms)
-        weights = tl.exp2(1.44269504 * x7)
-        in2_j_e = tl.load(in2_start + j0_reversed_int64 * in2_stride2 + in2_offsets)
-        next_result = tl.dot(weights.to(tl.bfloat16), in2_j_e, result)
-        running, result = next_running, next_result
+    leg_start = tl.cast(0, tl.int32)
+    reach = tl.cast(192, tl.int32)
+    for leg in range(0, 5):
+        leg_end = tl.where(leg < 4, tl.minimum(reach, inner_stop), inner_stop)
+        x3 = tl.max(tl.where(i_valid, tl.where(running <= -105.0, 0, 1), 0), 0)
+        has_faded = is_finite & (x3 == 0)
+        running_2 = running
+        for j0 in range(leg_start, tl.where(has_faded, leg_start, leg_end), 64):
+            j0_reversed = x2 - j0
+            j0_reversed_int64 = tl.cast(j0_reversed, tl.int64)
+            in1_j_d0 = tl.load(in1_start + j0_reversed_int64 * in1_stride2 + in1_offsets)
+            dots = tl.dot(in0_i_d0, tl.trans(in1_j_d0))
+            x4 = tl.exp2(-0.18033688 * tl.abs(dots))
+            x5 = tl.where(x4 < 0.00048828125, x4, 0.693147181 * libdevice.fast_log2f(1.0 + x4))
+            terms = tl.minimum(-0.125 * dots, 0.0, tl.PropagateNan.ALL) - x5
+            x6 = (terms.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+            x7 = tl.dot((terms - x6).to(tl.bfloat16), triangle, terms + running_2[:, None])
+            next_running = running_2 + tl.sum(terms, 1)
+            x8 = tl.minimum(0.125 * dots, 0.0, tl.PropagateNan.ALL) - x5 + (tl.dot(x6.to(tl.bfloat16), triangle, x7) - terms)
+            weights = tl.exp2(1.44269504 * x8)
+            in2_j_e = tl.load(in2_start + j0_reversed_int64 * in2_stride2 + in2_offsets)
+            next_result = tl.dot(weights.to(tl.bfloat16), in2_j_e, result)
+            running_2, result = next_running, next_result
+        next_reach = reach * 3
+        running, result, leg_start, reach = running_2, result, leg_end, next_reach
     out0_start = out0 + b0_int64 * out0_stride0 + b1_int64 * out0_stride1 + i0_int64 * out0_stride2
     tl.store(out0_start + ((r * out0_stride2)[:, None] + e[None, :]), result.to(tl.bfloat16), mask=i_valid[:, None])

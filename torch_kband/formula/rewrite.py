@@ -52,6 +52,12 @@ def replace_outer(expr: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
     return transform(expr, lambda node, _: replacements.get(node) or (node if isinstance(node, Fold) else None))
 
 
+def assuming(expr: Expr, condition: Expr) -> Expr:
+    """The expression as it simplifies where the condition holds."""
+    facts = condition.args if isinstance(condition, Op) and condition.name == "and" else (condition,)
+    return replace(expr, {f: build.TRUE for f in facts} | {build.negate(f): build.FALSE for f in facts})
+
+
 def substitute(expr: Expr, values: Mapping[Index, Expr]) -> Expr:
     def rule(node: Expr, _: object) -> Expr | None:
         if node.free.isdisjoint(values):

@@ -7,15 +7,18 @@ from functools import partial
 
 import torch
 
-from torch_kband.formula import build
+from torch_kband.formula import build, rewrite
 from torch_kband.formula.nodes import Const, Expr, Index, Load, Named, Output
 from torch_kband.lower.frame import COLUMN, ROW, Frame, Place, State, block_of
-from torch_kband.lower.mask import Band, Mask, find_mask, inside, where_live
+from torch_kband.lower.mask import Band, Mask, find_mask, inside
 from torch_kband.lower.pairwise import Pairwise, Sweep, buffered
 from torch_kband.lower.schedule import Schedule
 from torch_kband.lower.writer import KernelDraft, Writer, cdiv
 from torch_kband.tile.builder import Operand, named
 from torch_kband.tile.program import Axis, Value
+
+# A weight that halves at every column is 0 after 150 of them.
+_LEGS, _FIRST_LEG, _LEG_GROWTH = 5, 192, 3
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,16 @@ class Stretch:
     first_column: Callable[[Value], Value] = lambda counter: counter
 
     def walk(
-        self, frame: Frame, index: Index, axis: Axis, reverse: bool, state: State, tile: Callable[[Frame, State], State]
+        self,
+        frame: Frame,
+        index: Index,
+        axis: Axis,
+        reverse: bool,
+        state: State,
+        tile: Callable[[Frame, State], State],
+        is_done: Callable[[State], Value] | None = None,
     ) -> State:
+        """`is_done` is asked between legs that grow, since the loads of a loop that may end early are not pipelined."""
         tiles, start, stop, step = frame.tiles, self.start, self.stop, self.step
 
         def body(counter: Value, state: State) -> State:
@@ -41,8 +52,23 @@ class Stretch:
             place = block_of(frame.writer, index, axis, self.first_column(counter), self.whole)
             return tile(frame.at(index, place), state)
 
+        def leg(number: Value, state: State) -> State:
+            assert is_done
+            first, reach = state.pop("leg_start"), state.pop("reach")
+            end = tiles(
+                "where", tiles("lt", number, _LEGS - 1), tiles("minimum", tiles("add", start, reach), stop), stop
+            )
+            span = (first, tiles("where", is_done(state), first, named(end, "leg_end")), step)
+            state = tiles.loop(name, span, state, body, self.trips / _LEGS)
+            return state | {"leg_start": end, "reach": tiles("mul", reach, _LEG_GROWTH)}
+
         mirror = tiles("add", start, tiles("mul", tiles("floordiv", tiles("sub", stop, 1), step), step))
-        return tiles.loop(f"{index.name[0]}0" if step > 1 else "slot", (start, stop, step), state, body, self.trips)
+        name = f"{index.name[0]}0" if step > 1 else "slot"
+        if is_done is None:
+            return tiles.loop(name, (start, stop, step), state, body, self.trips)
+        pace = {"leg_start": tiles.value(start), "reach": tiles.value(cdiv(_FIRST_LEG, axis.size) * step)}
+        final = tiles.loop("leg", (0, _LEGS, 1), state | pace, leg, _LEGS)
+        return {key: final[key] for key in state}
 
 
 def band_stretches(frame: Frame, row: Index, column: Index, band: Band, size: int) -> list[Stretch]:
@@ -115,7 +141,7 @@ class Survey:
                 return named(tiles("mul", frame.at(slot, Place(counter))(self.entry(kind, slot)), size), "j0")
 
             stop = tiles("add", frame(self.entry(kind, Const(0))), 1)
-            simplify = partial(where_live, live=self.live if kind else build.TRUE)
+            simplify = partial(rewrite.assuming, condition=self.live if kind else build.TRUE)
             return Stretch(1, stop, 1, slot.extent / 4, bool(kind), simplify, first_column)
 
         return [stretch(1), stretch(0)] if self.sorted_apart else [stretch(0)]

@@ -77,12 +77,6 @@ def inside(expr: Expr, band: Band, row: Index, column: Index) -> Expr:
     return rewrite.transform(expr, rule)
 
 
-def where_live(expr: Expr, live: Expr) -> Expr:
-    """The expression as it simplifies where the condition holds."""
-    facts = live.args if isinstance(live, Op) and live.name == "and" else (live,)
-    return rewrite.replace(expr, {f: build.TRUE for f in facts} | {build.negate(f): build.FALSE for f in facts})
-
-
 class _Support:
     def __init__(self, column: Index, read_inputs: bool) -> None:
         self.column, self.read_inputs = column, read_inputs

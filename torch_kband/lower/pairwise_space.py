@@ -35,7 +35,7 @@ _CHUNKED_STARTS = (
     Schedule("chunked", rows=64, values=64, warps=4, segments=4, hoist=True, side_stages=4),
     Schedule("chunked", rows=128, values=64, warps=8, stages=4, segments=2),
     Schedule("chunked", rows=64, values=64, warps=4, segments=4, hoist=True, side_stages=4, transposed=True),
-    Schedule("chunked", rows=64, values=64, warps=4, stages=4, segments=2, transposed=True),
+    Schedule("chunked", rows=64, values=64, warps=4, stages=6, segments=2, transposed=True),
     Schedule("chunked", rows=64, values=64, warps=4, segments=4, transposed=True),
     Schedule("chunked", rows=64, values=64, stages=2, segments=6, hoist=True, side_stages=3, max_registers=168),
     Schedule("chunked", rows=128, values=32, warps=4),
@@ -60,7 +60,7 @@ class _Tiling:
             "rows": (16, 32, 64, 128, 256),
             "values": tuple(size for size in (16, 32, 64, 128, 256) if size <= self._values),
             "warps": (2, 4, 8, 16),
-            "stages": (1, 2, 3, 4, 5),
+            "stages": (1, 2, 3, 4, 5, 6, 8),
             "max_registers": (None, 168, 128),
         }
         return choices if self._narrow else choices | {"exact_dots": (False, True)}
@@ -87,11 +87,15 @@ class StreamedPairs(_Tiling):
     def __init__(self, shape: Pairwise, arithmetic: Arithmetic) -> None:
         super().__init__(shape, arithmetic)
         self._surveyed = masks_to_survey(shape, streamed.passes(shape))
+        self._can_stop = any(streamed.can_stop(shape, sweeps) for sweeps in streamed.passes(shape))
 
     def starts(self) -> list[Schedule]:
         survey = survey_pays(self._shape, self._surveyed)
         by_dot, values = "scan_by_dot" in self.choices(), min(self._values, 128)
-        schedules = [replace(start, values=values, survey=survey, scan_by_dot=by_dot) for start in _STREAMED_STARTS]
+        schedules = [
+            replace(start, values=values, survey=survey, scan_by_dot=by_dot, early_stop=self._can_stop)
+            for start in _STREAMED_STARTS
+        ]
         if self._surveyed:
             schedules.append(replace(schedules[0], survey=not survey))
         return self._fitted(schedules)
@@ -100,6 +104,8 @@ class StreamedPairs(_Tiling):
         choices = super().choices() | {"columns": (16, 32, 64, 128), "heads_first": (False, True)}
         if self._surveyed:
             choices["survey"] = (False, True)
+        if self._can_stop:
+            choices["early_stop"] = (False, True)
         if self._narrow and any(map(streamed.can_scan_by_dot, self._shape.running)):
             choices["scan_by_dot"] = (False, True)
         return choices

@@ -22,6 +22,7 @@ class Schedule:
     max_registers: int | None = None
     heads_first: bool = False  # neighbouring programs differ in batch or head rather than in row block
     survey: bool = False  # find the blocks that the mask empties with a kernel of their own
+    early_stop: bool = False  # a block of rows leaves out the columns whose weights have decayed to 0
     scan_by_dot: bool = False  # running sums along a tile as products with a triangle of ones
     exact_dots: bool = False  # float32 products on the float32 units rather than as three TF32 products
     hoist: bool = False  # work that does not read the state goes to a kernel that is parallel over time

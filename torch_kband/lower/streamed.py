@@ -3,16 +3,18 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 
-from torch_kband.formula import build
+from torch_kband.formula import build, rewrite
 from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.nodes import IDENTITY, Const, Expr, Index, Op, Reduce, Scan
 from torch_kband.formula.quadratics import with_squares
 from torch_kband.lower import elementary, stages
 from torch_kband.lower.columns import Blocks, Stretch, needs_survey, write_survey
+from torch_kband.lower.early_stop import EarlyStop, find_fading
 from torch_kband.lower.frame import CHANNEL, COLUMN, ROW, Frame, Place, State, block_of, fixed_width
-from torch_kband.lower.mask import STARVED, Band, find_mask, where_live
+from torch_kband.lower.mask import STARVED, Band, find_mask, inside
 from torch_kband.lower.operands import OperandBuffers
 from torch_kband.lower.pairwise import Pairwise, Running, Sweep, finite_or_zero, recognise
 from torch_kband.lower.schedule import Schedule
@@ -49,6 +51,12 @@ def can_scan_by_dot(running: Running) -> bool:
         return isinstance(expr, Reduce)
 
     return running.op == "sum" and tame(running.term)
+
+
+def can_stop(shape: Pairwise, sweeps: Sequence[Sweep]) -> bool:
+    mask = find_mask(shape, sweeps, read_inputs=True)
+    simplify = partial(inside, band=mask.band, row=shape.row, column=sweeps[0].column)
+    return not mask.guards and find_fading(shape, sweeps, simplify) is not None
 
 
 def write_stages(draft: KernelDraft, shape: Pairwise) -> None:
@@ -96,11 +104,12 @@ def write(draft: KernelDraft, shape: Pairwise, schedule: Schedule, name: str = "
     shape = replace(shape, sweeps=tuple(replace(x, weight=with_squares(x.weight)) for x in shape.sweeps))
     shape = with_loaded_columns(OperandBuffers(draft, shape.batch, name), shape)
     trips = [(sweeps, find_blocks(draft, shape, sweeps, schedule)) for sweeps in passes(shape)]
+    stops = [EarlyStop(draft, shape, x) if schedule.early_stop and can_stop(shape, x) else None for x, _ in trips]
 
     writer = Writer(draft)
     frame, numbers = block_frame(writer, shape, schedule, [blocks for _, blocks in trips])
-    for sweeps, blocks in trips:
-        frame = Pass(frame, shape, sweeps, schedule).run(blocks.stretches(frame, numbers), blocks.mask.guards)
+    for (sweeps, blocks), stop in zip(trips, stops):
+        frame = Pass(frame, shape, sweeps, schedule, stop).run(blocks.stretches(frame, numbers), blocks.mask.guards)
     for output in shape.outputs:
         frame.store(output)
     comment = "One block of rows against tiles of columns. The score matrix is never stored."
@@ -135,7 +144,7 @@ def find_blocks(
         mask, held, visited = replace(mask, band=Band(-mask.band.high, -mask.band.low)), visited, held
     if not is_surveyed:
         return Blocks(held, visited, schedule.columns, mask, None)
-    gains = any(where_live(sweep.weight, mask.live) is not sweep.weight for sweep in sweeps)
+    gains = any(rewrite.assuming(sweep.weight, mask.live) is not sweep.weight for sweep in sweeps)
     sorted_apart = gains and not shape.running_in(sweeps)
     survey = write_survey(draft, replace(shape, row=held), visited, mask, schedule, sorted_apart)
     return Blocks(held, visited, schedule.columns, mask, survey)
@@ -191,18 +200,22 @@ def running_sums(tiles: Builder, terms: Value, axis: Axis, reverse: bool, carry:
 class Pass:
     """One trip over the columns."""
 
-    def __init__(self, frame: Frame, shape: Pairwise, sweeps: Sequence[Sweep], schedule: Schedule) -> None:
+    def __init__(
+        self, frame: Frame, shape: Pairwise, sweeps: Sequence[Sweep], schedule: Schedule, stop: EarlyStop | None = None
+    ) -> None:
         self.frame, self.tiles, self.sweeps, self.schedule = frame, frame.tiles, sweeps, schedule
         self.row, self.column, self.axis = shape.row, sweeps[0].column, Axis(COLUMN, "c", schedule.columns)
         self.running = shape.running_in(sweeps)
-        self.reverse = goes_backwards(self.running)
+        self.reverse, self._stop = goes_backwards(self.running), stop
 
     def run(self, stretches: Sequence[Stretch], guards: Sequence[Expr]) -> Frame:
         """The frame that knows the sweeps' results."""
         tiles = self.tiles
         state = start = self._start()
-        for stretch in reversed(stretches) if self.reverse else stretches:
-            state = self._loop(stretch, state)
+        stretches = stretches[::-1] if self.reverse else stretches
+        tests = self._stop.tests(self.frame, stretches) if self._stop else [None] * len(stretches)
+        for stretch, is_done in zip(stretches, tests):
+            state = self._loop(stretch, state, is_done)
         if guards:  # a row with faint entries only: start again and skip nothing
             starved = named(any_starved(self._knowing(state), self.row, guards), "starved")
             state = {name: tiles("where", starved, start[name], value) for name, value in state.items()}
@@ -218,11 +231,11 @@ class Pass:
     def _knowing(self, state: State) -> Frame:
         return self.frame.knowing({sweep.result: state[sweep.result.name] for sweep in self.sweeps})
 
-    def _loop(self, stretch: Stretch, state: State) -> State:
+    def _loop(self, stretch: Stretch, state: State, is_done: Callable[[State], Value] | None = None) -> State:
         def tile(frame: Frame, state: State) -> State:
             return self._tile(frame, stretch.simplify, state)[1]
 
-        return stretch.walk(self.frame, self.column, self.axis, self.reverse, state, tile)
+        return stretch.walk(self.frame, self.column, self.axis, self.reverse, state, tile, is_done)
 
     def _tile(self, frame: Frame, simplify: Simplify, before: State) -> tuple[Frame, State]:
         after = dict(before)

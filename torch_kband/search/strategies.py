@@ -55,7 +55,7 @@ STRATEGIES = {
     ),
     "algorithm": Strategy(
         None,
-        _moves("scan_by_dot exact_dots survey unroll two_trips fp8_dots reordered"),
+        _moves("scan_by_dot exact_dots survey early_stop unroll two_trips fp8_dots reordered"),
         "Do less work for the same function: another factorisation, an identity that removes expensive operations, or"
         " skipping work that cannot change the result.",
     ),
