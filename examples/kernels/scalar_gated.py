@@ -68,30 +68,38 @@ def chunked(
     in2_offsets = (c * in2_stride2)[:, None] + e[None, :]
     out0_start = out0 + b0_int64 * out0_stride0 + b1_int64 * out0_stride1 + e0_int64
     out0_offsets = (r * out0_stride2)[:, None] + e[None, :]
+    x4 = buffer0_start + tl.cast(tl.minimum(tl.maximum(0 - 1, 0), x2), tl.int64)
+    x5 = N_I - 1
+    x6 = x5 >= 0
+    x7 = buffer0_start + tl.cast(tl.minimum(tl.maximum(0 + 63, 0), x2), tl.int64)
     result_state = tl.full([64, 32], 0.0, tl.float32)
+    buffer0_before = tl.cast(tl.load(x4, mask=x6, other=0.0), tl.float32)
+    buffer0_last = tl.cast(tl.load(x7, mask=x6, other=0.0), tl.float32)
     for t0 in range(0, N_I, 64):
+        t0_int64 = tl.cast(t0, tl.int64)
+        buffer0_start_2 = buffer0_start + t0_int64
+        x8 = t0 + 64
+        x9 = buffer0_start + tl.cast(tl.minimum(tl.maximum(x8 - 1, 0), x2), tl.int64)
+        x10 = x5 >= x8
+        next_buffer0_before = tl.load(x9, mask=x10, other=0.0)
+        x11 = buffer0_start + tl.cast(tl.minimum(tl.maximum(x8 + 63, 0), x2), tl.int64)
+        next_buffer0_last = tl.load(x11, mask=x10, other=0.0)
         i = t0 + r
         i_valid = (i < N_I) | i_even
         j = t0 + c
         j_valid = (j < N_J) | j_even
-        before = tl.minimum(tl.maximum(t0 - 1, 0), x2)
-        last = tl.minimum(tl.maximum(t0 + 63, 0), x2)
-        t0_int64 = tl.cast(t0, tl.int64)
         in0_i_d0 = tl.load(in0_start + t0_int64 * in0_stride2 + in0_offsets, mask=i_valid[:, None], other=0.0)
-        buffer0_start_2 = buffer0_start + t0_int64
         buffer0_i = tl.load(buffer0_start_2 + r, mask=i_valid, other=0.0)
-        buffer0_before = tl.load(buffer0_start + tl.cast(before, tl.int64))
-        x4 = tl.dot(in0_i_d0, result_state.to(tl.bfloat16)) * tl.exp2(1.44269504 * (buffer0_i - buffer0_before))[:, None]
+        x12 = tl.dot(in0_i_d0, result_state.to(tl.bfloat16)) * tl.exp2(1.44269504 * (buffer0_i - buffer0_before))[:, None]
         in1_j_d0 = tl.load(in1_start + t0_int64 * in1_stride2 + in1_offsets, mask=j_valid[:, None], other=0.0)
         dots = tl.dot(in0_i_d0, tl.trans(in1_j_d0))
         buffer0_j = tl.load(buffer0_start_2 + c, mask=j_valid, other=0.0)
-        x5 = tl.where(x3, buffer0_i[:, None] - buffer0_j[None, :], float("-inf"))
-        weights = tl.where(j_valid[None, :], dots * tl.exp2(1.44269504 * x5), 0.0)
+        x13 = tl.where(x3, buffer0_i[:, None] - buffer0_j[None, :], float("-inf"))
+        weights = tl.where(j_valid[None, :], dots * tl.exp2(1.44269504 * x13), 0.0)
         in2_j_e = tl.load(in2_start + t0_int64 * in2_stride2 + in2_offsets, mask=j_valid[:, None], other=0.0)
-        result = tl.dot(weights.to(tl.bfloat16), in2_j_e, x4)
+        result = tl.dot(weights.to(tl.bfloat16), in2_j_e, x12)
         tl.store(out0_start + t0_int64 * out0_stride2 + out0_offsets, (0.125 * result).to(tl.bfloat16), mask=i_valid[:, None])
-        buffer0_last = tl.load(buffer0_start + tl.cast(last, tl.int64))
-        x6 = result_state * tl.exp2(1.44269504 * (buffer0_last - buffer0_before))
-        x7 = in2_j_e.to(tl.float32) * tl.exp2(1.44269504 * (buffer0_last - buffer0_j))[:, None]
-        x8 = tl.dot(tl.trans(in1_j_d0), tl.where(j_valid[:, None], x7, 0.0).to(tl.bfloat16), x6)
-        result_state = x8
+        x14 = result_state * tl.exp2(1.44269504 * (buffer0_last - buffer0_before))
+        x15 = in2_j_e.to(tl.float32) * tl.exp2(1.44269504 * (buffer0_last - buffer0_j))[:, None]
+        next_result_state = tl.dot(tl.trans(in1_j_d0), tl.where(j_valid[:, None], x15, 0.0).to(tl.bfloat16), x14)
+        result_state, buffer0_before, buffer0_last = next_result_state, next_buffer0_before, next_buffer0_last

@@ -138,3 +138,13 @@ def keys_normalised_inside_the_region(q, k, v):
 def test_kernel_is_right(name, device):
     function, *inputs = CASES[name](*torch.randn(3, 1, T, 16))
     assert_kernels_match(function, [x.to(device) for x in inputs], small_tiles)
+
+
+@pytest.mark.parametrize("base", [0.0, 1.0, -1.0, -0.9, 1 - 2**-20, 1.05, 1e-20])
+def test_powers_of_any_base_in_16_bits(base):
+    def attend(q, k, v, gamma):
+        decay = gamma ** differences(torch.arange(T)).clamp(min=0)
+        return (scores(q, k) * decay.tril().to(q.dtype)) @ v
+
+    q, k, v = torch.randn(3, 1, T, 16).bfloat16()
+    assert_kernels_match(attend, (q, k, v, torch.full((1, 1, 1), base)), small_tiles)

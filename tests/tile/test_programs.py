@@ -14,6 +14,7 @@ from torch_kband.tile.builder import Builder, named
 from torch_kband.tile.passes import Cost, remove_dead_code
 from torch_kband.tile.printer import triton_source
 from torch_kband.tile.program import Axis, Function, Loop, Value, statements
+from torch_kband.tile.read_ahead import read_scalars_ahead
 
 ROWS, COLUMNS = Axis(0, "r", 16), Axis(1, "c", 16)
 
@@ -190,3 +191,26 @@ def test_cost_counts_bytes_for_every_program():
     program.store(program.x)
     cost.count(program.tiles.root, 3)
     assert cost.moved_bytes == 3 * 2 * 16 * 4
+
+
+@pytest.mark.parametrize(("start", "stop", "step"), [(0, 16, 1), (3, 16, 4), (15, 16, 8), (16, 16, 1)])
+def test_scalars_read_ahead_are_those_of_their_turn(start, stop, step):
+    program = Program()
+    tiles = program.tiles
+
+    def body(counter, state):
+        own = tiles.load(tiles("add", program.pointers[0], counter), "float32", None)
+        before = tiles.load(
+            tiles("add", program.pointers[0], tiles("sub", counter, 4)), "float32", tiles("ge", counter, 4)
+        )
+        return {"total": tiles("add", tiles("mul", state["total"], 2.0), tiles("mul", own, tiles("add", before, 9.0)))}
+
+    total = tiles.loop("t", (start, stop, step), {"total": program.x}, body, 1)["total"]
+    read_scalars_ahead(tiles)
+    program.store(total)
+    expected = x = program.input
+    for t in range(start, stop, step):
+        expected = 2 * expected + x[t] * ((x[t - 4] if t >= 4 else 0) + 9)
+    program.assert_gives(expected)
+    (loop,) = (x for x in statements(tiles.root) if isinstance(x, Loop))
+    assert sum(carry.following.op == "load" for carry in loop.carries) == 2

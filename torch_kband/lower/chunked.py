@@ -46,7 +46,7 @@ def write(draft: KernelDraft, form: Recurrent, schedule: Schedule) -> None:
         )
     else:
         state = _caught_up(walk, first, count)
-    tiles.loop("t0", (first, stop, size), state, walk.step, chunks)
+    walk.loop((first, stop), state, walk.step, chunks)
     comment = "One chunk of time after another. The state holds all earlier columns, so the work is linear in time."
     writer.finish("chunked", comment, schedule.warps, schedule.stages, schedule.max_registers)
 
@@ -78,11 +78,12 @@ def _caught_up(walk: Walk, first: Value, count: int) -> State:
     """A program takes in the columns before its first row by itself, which costs a fraction of the full step."""
     form, size, state = walk.form, walk.size, walk.empty()
     if form.lag is None:
-        every_column = (0, walk.frame.writer.length(form.column), size)
-        return walk.tiles.loop("t0", every_column, state, walk.take_in, cdiv(form.column.extent, size))
+        return walk.loop(
+            (0, walk.frame.writer.length(form.column)), state, walk.take_in, cdiv(form.column.extent, size)
+        )
     early = cdiv(max(-walk.shift, 0), size)
     trips = early + cdiv(form.shape.row.extent, size * count) * (count - 1) / 2
-    return walk.tiles.loop("t0", (-early * size, first, size), state, walk.take_in, trips) if trips else state
+    return walk.loop((-early * size, first), state, walk.take_in, trips) if trips else state
 
 
 def _even(writer: Writer, along: Index, segment: Value, count: int, size: int) -> tuple[Value, Value]:

@@ -23,6 +23,13 @@ def exp(tiles: Builder, x: Value, factor: float = 1.0) -> Value:
     return tiles("exp2", scaled(tiles, factor * LOG2_E, x))
 
 
+def whole_power(tiles: Builder, base: Value, exponent: Value) -> Value:
+    """For 16 bits and an integer exponent. The library's pow takes about a hundred instructions for each element."""
+    size = tiles("exp2", tiles("mul", tiles.cast(exponent, "float32"), tiles("log2", tiles("abs", base))))
+    is_negative = tiles("and", tiles("lt", base, 0.0), tiles("eq", tiles("and", exponent, 1), 1))
+    return tiles("where", tiles("eq", exponent, 0), 1.0, tiles("where", is_negative, tiles("mul", -1.0, size), size))
+
+
 def bfloat16_pieces(tiles: Builder, x: Value, count: int) -> list[Value]:
     """They add up to x, 8 bits each, the smallest first. Rounding by a cast and back would be as slow as an exp."""
     if count == 1:

@@ -25,7 +25,7 @@ class Summaries:
             fades = {name: value for memory in walk.all for name, value in memory.faded(frame, state).items()}
             return walk.take_in(start, state) | fades
 
-        summary = walk.tiles.loop("t0", (*span, walk.size), walk.empty() | _unfaded(walk), step, trips)
+        summary = walk.loop(span, walk.empty() | _unfaded(walk), step, trips)
         for name, frame, place in self._places(walk, segment):
             frame.writer.draft.add_stage_buffer(Output(place, _PART))
             frame.knowing({_PART: summary[name]}).store(Output(place, _PART))

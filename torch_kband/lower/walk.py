@@ -8,8 +8,9 @@ from torch_kband.lower.frame import COLUMN, ROW, Frame, Place, State, block_of
 from torch_kband.lower.memory import Memory
 from torch_kband.lower.pairwise import Sweep
 from torch_kband.lower.streamed import accumulate
-from torch_kband.tile.builder import named
+from torch_kband.tile.builder import Operand, named
 from torch_kband.tile.program import Axis, Value
+from torch_kband.tile.read_ahead import read_scalars_ahead
 
 
 class Walk:
@@ -30,6 +31,13 @@ class Walk:
 
     def empty(self) -> State:
         return {name: value for memory in self.all for name, value in memory.empty(self.frame).items()}
+
+    def loop(
+        self, span: tuple[Operand, Operand], state: State, body: Callable[[Value, State], State], trips: float
+    ) -> State:
+        state = self.tiles.loop("t0", (*span, self.size), state, body, trips)
+        read_scalars_ahead(self.tiles)
+        return state
 
     def take_in(self, start: Value, state: State) -> State:
         frame = self.at_columns(start)
