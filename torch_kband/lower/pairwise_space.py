@@ -71,12 +71,13 @@ class _Tiling:
     def _shrunk(self, schedule: Schedule) -> Schedule:
         """Fewer stages and smaller tiles, until they are likely to fit."""
         itemsize = 2 if self._narrow else 8  # a float32 operand is kept as two TF32 parts
-        keys = self._features * (2 if schedule.lowering == "chunked" and schedule.scan_by_dot else 1)  # in two layouts
-        width = itemsize * (keys + schedule.values)
-        field = "columns" if schedule.lowering == "streamed" else "rows"
-        while getattr(schedule, field) * width * schedule.stages > _COLUMN_BYTES and getattr(schedule, field) > 16:
-            smaller: dict[str, Any] = {"stages": 2} if schedule.stages > 2 else {field: getattr(schedule, field) // 2}
-            schedule = replace(schedule, **smaller)
+        field, limit, copies = "columns", _COLUMN_BYTES, 1
+        if schedule.lowering == "chunked":  # queries pass through too, and keys may do so in two layouts
+            field, limit, copies = "rows", _COLUMN_BYTES + _ROW_BYTES, 3 if schedule.scan_by_dot else 2
+        width = itemsize * (copies * self._features + schedule.values)
+        while getattr(schedule, field) * width * schedule.stages > limit and getattr(schedule, field) > 16:
+            halved: dict[str, Any] = {field: getattr(schedule, field) // 2}
+            schedule = replace(schedule, **({"stages": min(schedule.stages - 1, 4)} if schedule.stages > 2 else halved))
         while schedule.rows * self._features * itemsize > _ROW_BYTES and schedule.rows > 16:
             schedule = replace(schedule, rows=schedule.rows // 2)
         schedule = replace(schedule, side_stages=min(schedule.side_stages, schedule.stages + 1))
@@ -127,10 +128,11 @@ class ChunkedPairs(_Tiling):
 
         def adapted(start: Schedule) -> Schedule:
             hoist = start.hoist and "hoist" in offered
+            segments = cdiv(start.segments, cdiv(self._values, 64))  # wider heads fill the card with their channels
             return replace(
                 start,
                 values=min(start.values, self._values),
-                segments=min(start.segments * max(_HEADS // heads, 1), most) if hoist else start.segments,
+                segments=min(segments * max(_HEADS // heads, 1), most) if hoist else segments,
                 hoist=hoist,
                 transposed=start.transposed and "transposed" in offered,
                 scan_by_dot=hoist and "scan_by_dot" in offered,
