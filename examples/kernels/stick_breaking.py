@@ -5,12 +5,12 @@ from triton.language.extra import libdevice
 
 
 @triton.jit
-def fill_column_sizes(
-    column_sizes, in1, in2,
+def fill_magnitudes(
+    in1, in2, magnitudes,
     N_B1: tl.constexpr, N_J: tl.constexpr, N_PART: tl.constexpr,
-    column_sizes_stride0: tl.constexpr, column_sizes_stride1: tl.constexpr, in1_stride0: tl.constexpr,
-    in1_stride1: tl.constexpr, in1_stride2: tl.constexpr, in2_stride0: tl.constexpr,
-    in2_stride1: tl.constexpr, in2_stride2: tl.constexpr,
+    in1_stride0: tl.constexpr, in1_stride1: tl.constexpr, in1_stride2: tl.constexpr,
+    in2_stride0: tl.constexpr, in2_stride1: tl.constexpr, in2_stride2: tl.constexpr,
+    magnitudes_stride0: tl.constexpr, magnitudes_stride1: tl.constexpr,
 ):
     # These sums are finite only if every column is.
     program = tl.program_id(0)
@@ -36,18 +36,18 @@ def fill_column_sizes(
         in2_j_d0 = tl.load(in2_start + j0_int64 * in2_stride2 + in2_offsets, mask=j_valid[:, None], other=0.0)
         x1 = tl.sum(tl.abs(in1_j_d0.to(tl.float32)), 1) + tl.sum(tl.abs(in2_j_d0.to(tl.float32)), 1)
         sizes = sizes + tl.where(j_valid, x1, 0.0)
-    column_sizes_start = column_sizes + b0_int64 * column_sizes_stride0 + b1_int64 * column_sizes_stride1
-    tl.store(column_sizes_start + tl.cast(part, tl.int64), tl.sum(sizes, 0))
+    magnitudes_start = magnitudes + b0_int64 * magnitudes_stride0 + b1_int64 * magnitudes_stride1
+    tl.store(magnitudes_start + tl.cast(part, tl.int64), tl.sum(sizes, 0))
 
 
 @triton.jit
 def streamed(
-    column_sizes, in0, in1, in2, out0,
+    in0, in1, in2, magnitudes, out0,
     N_B0: tl.constexpr, N_B1: tl.constexpr, N_I: tl.constexpr,
-    N_J: tl.constexpr, column_sizes_stride0: tl.constexpr, column_sizes_stride1: tl.constexpr,
-    in0_stride0: tl.constexpr, in0_stride1: tl.constexpr, in0_stride2: tl.constexpr,
-    in1_stride0: tl.constexpr, in1_stride1: tl.constexpr, in1_stride2: tl.constexpr,
-    in2_stride0: tl.constexpr, in2_stride1: tl.constexpr, in2_stride2: tl.constexpr,
+    N_J: tl.constexpr, in0_stride0: tl.constexpr, in0_stride1: tl.constexpr,
+    in0_stride2: tl.constexpr, in1_stride0: tl.constexpr, in1_stride1: tl.constexpr,
+    in1_stride2: tl.constexpr, in2_stride0: tl.constexpr, in2_stride1: tl.constexpr,
+    in2_stride2: tl.constexpr, magnitudes_stride0: tl.constexpr, magnitudes_stride1: tl.constexpr,
     out0_stride0: tl.constexpr, out0_stride1: tl.constexpr, out0_stride2: tl.constexpr,
 ):
     # One block of rows against tiles of columns. The score matrix is never stored.
@@ -66,9 +66,9 @@ def streamed(
     b0_int64 = tl.cast(b0, tl.int64)
     b1_int64 = tl.cast(b1, tl.int64)
     part = tl.arange(0, 16)
-    column_sizes_start = column_sizes + b0_int64 * column_sizes_stride0 + b1_int64 * column_sizes_stride1
-    column_sizes_part = tl.load(column_sizes_start + part)
-    is_finite = tl.sum(column_sizes_part, 0) < float("inf")
+    magnitudes_start = magnitudes + b0_int64 * magnitudes_stride0 + b1_int64 * magnitudes_stride1
+    magnitudes_part = tl.load(magnitudes_start + part)
+    is_finite = tl.sum(magnitudes_part, 0) < float("inf")
     x1 = inner_stop + (last - 1) // 64 * 64
     c = tl.arange(0, 64)
     j_even = N_J % 64 == 0

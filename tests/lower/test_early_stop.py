@@ -83,9 +83,20 @@ def a_softmax(q, k, v):
     return (-logits(q, k).abs().cumsum(-1)).softmax(-1).to(v.dtype) @ v
 
 
+def a_factor_that_may_overflow(q, k, v, logit):
+    return ((-logits(q, k).abs().cumsum(-1)).exp() * (100 * logit.tanh()).exp()[..., None, :]).to(v.dtype) @ v
+
+
+def too_many_parts_for_a_proof(q, k, v):
+    z = logits(q, k)
+    for _ in range(9):
+        z = z + 0.5 * (z - z.tanh())
+    return torch.where(earlier(q), (z - from_the_right(F.softplus(z).tril(-1))).exp(), 0.0).to(v.dtype) @ v
+
+
 STOPPING = {f.__name__: f for f in (by_logsigmoid, by_softplus, first_success, absorbed_light, within_documents)}
 OTHERS = [terms_of_either_sign, scores_that_outgrow_the_decay, weights_with_a_floor, factors_above_one]
-OTHERS += [a_logarithm_of_any_number, a_softmax]
+OTHERS += [a_logarithm_of_any_number, a_softmax, a_factor_that_may_overflow, too_many_parts_for_a_proof]
 
 
 def with_and_without(space):
@@ -100,7 +111,7 @@ def inputs_of(function, device, scale=3.0):
 
 
 @pytest.mark.parametrize("function", OTHERS, ids=lambda function: function.__name__)
-def test_weights_that_may_return_are_all_visited(function):
+def test_without_a_proof_all_columns_are_visited(function):
     space = PairwiseSpace(trace_region(function, inputs_of(function, "cpu")))
     assert "early_stop" not in space.choices("streamed")
 
@@ -143,3 +154,9 @@ def test_one_row_that_does_not_fade_keeps_its_block_going(device):
     stopped, whole = kernel_results(by_logsigmoid, (q, k, v), with_and_without)
     assert torch.equal(stopped[0], whole[0])
     assert_matches(stopped, truth_of(by_logsigmoid, (q, k, v)))
+
+
+def test_values_too_wide_to_check_keep_their_kernel():
+    q, k, _ = inputs_of(by_softplus, "cpu")
+    space = PairwiseSpace(trace_region(by_softplus, (q, k, torch.randn(1, 1, T, 640))))
+    assert not space.starts()[0].early_stop

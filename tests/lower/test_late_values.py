@@ -148,3 +148,13 @@ def test_powers_of_any_base_in_16_bits(base):
 
     q, k, v = torch.randn(3, 1, T, 16).bfloat16()
     assert_kernels_match(attend, (q, k, v, torch.full((1, 1, 1), base)), small_tiles)
+
+
+@pytest.mark.parametrize("base", [7.0, torch.tensor([[7.0]])], ids=["number", "tensor"])
+def test_a_whole_power_that_is_compared_stays_whole(base):
+    def attend(q, k, v, n, base=base):
+        return (scores(q, k) * (torch.arange(T) >= base**n).tril().to(q.dtype)) @ v
+
+    q, k, v = torch.randn(3, 1, T, 16).bfloat16()
+    inputs = (q, k, v, torch.randint(0, 3, (T, 1)), *[base] * torch.is_tensor(base))
+    assert_kernels_match(attend, inputs, small_tiles)

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -22,8 +23,9 @@ def inductor_options(mode: str | None, options: Mapping[str, Any]) -> dict[str, 
 
 def load_compiler() -> None:
     """A process pays over a second for this before its first compile, and can do so while it waits for a search."""
-    importlib.import_module("torch._inductor.compile_fx")
-    importlib.import_module("torch._inductor.codecache").torch_key()
+    with suppress(ImportError, AttributeError):  # private names, and only time depends on them
+        importlib.import_module("torch._inductor.compile_fx")
+        importlib.import_module("torch._inductor.codecache").torch_key()
 
 
 def compile_rest(module: GraphModule, arguments: Sequence[Any], options: dict[str, Any]) -> Callable[..., Any]:

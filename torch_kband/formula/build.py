@@ -235,8 +235,16 @@ def _floating(name: str, args: tuple[Expr, ...]) -> Expr | None:
         case "pow", (base, Const(exponent)):
             return _power(base, exponent)
         case "pow", (Const(base), exponent) if 0 < base < math.inf and base != 1:
-            return exp(scale(math.log(base), exponent))
+            return None if _is_whole_power(base, exponent) else exp(scale(math.log(base), exponent))
     return None
+
+
+def _is_whole_power(base: float, exponent: Expr) -> bool:
+    """Such as 10 ** n, which may be compared or rounded. Through `exp`, only powers of 2 would come out whole."""
+    match exponent:
+        case Op("float", (steps,)) if steps.kind == "int" and base % 1 == 0 and math.log2(base) % 1:
+            return steps.reads_data or bounds(steps)[0] >= 0
+    return False
 
 
 def _whole_quotient(name: str, value: Expr, divisor: float) -> Expr | None:

@@ -3,9 +3,11 @@
 from functools import partial
 from typing import Any
 
-from torch_kband.formula.nodes import Index
+from torch_kband.formula.nodes import Expr, Index, Op
+from torch_kband.lower import elementary
 from torch_kband.lower.factorise import Recurrent
-from torch_kband.lower.frame import State
+from torch_kband.lower.frame import Frame, State
+from torch_kband.lower.memory import chunk_ends
 from torch_kband.lower.memory_layouts import memory_kind, state_axes
 from torch_kband.lower.schedule import Schedule
 from torch_kband.lower.streamed import channel_blocks, program_frame, write_stages
@@ -14,6 +16,22 @@ from torch_kband.lower.walk import Walk
 from torch_kband.lower.writer import KernelDraft, Writer, cdiv
 from torch_kband.tile.builder import named
 from torch_kband.tile.program import Value
+
+
+class _DecayFrame(Frame):
+    def __init__(self, frame: Frame, form: Recurrent) -> None:
+        super().__init__(frame.writer, frame.places)
+        self._times = {form.shape.row, form.column, *chunk_ends(form.column)}
+
+    def _emit(self, expr: Expr) -> Value:
+        match expr:
+            # Weights that factorise hold a power of a distance only as a decay, which need not be exact.
+            case Op("pow", (base, Op("float", (steps,)))) if self.arithmetic.narrow and self._is_distance(steps):
+                return elementary.whole_power(self.tiles, self(base), self(steps))
+        return super()._emit(expr)
+
+    def _is_distance(self, steps: Expr) -> bool:
+        return steps.kind == "int" and len(steps.free & self._times) == 2
 
 
 def choices(form: Recurrent, narrow: bool) -> dict[str, tuple[Any, ...]]:
@@ -55,7 +73,7 @@ def _program(draft: KernelDraft, form: Recurrent, schedule: Schedule, segment: I
     writer, shape = Writer(draft), form.shape
     grid = [*channel_blocks(shape, schedule.values), *([(segment, 1)] if schedule.segments > 1 else [])]
     numbers = writer.spread(grid + [(index, 1) for index in reversed(shape.batch)])
-    frame = program_frame(writer, shape, numbers, schedule.values)
+    frame = _DecayFrame(program_frame(writer, shape, numbers, schedule.values), form)
     return Walk(frame, form, schedule.rows, partial(memory_kind, schedule)), numbers.get(segment)
 
 

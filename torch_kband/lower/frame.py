@@ -158,8 +158,6 @@ class Frame:
                 # Triton rounds towards zero.
                 rest = tiles("mod", tiles("add", tiles("mod", self(value), divisor), divisor), divisor)
                 return rest if name == "mod" else tiles("floordiv", tiles("sub", self(value), rest), divisor)
-            case Op("pow", (base, Op("float", (steps,)))) if self.arithmetic.narrow and _is_power(base, steps):
-                return elementary.whole_power(tiles, self(base), self(steps))
             case Op("stop", (value,)):
                 return tiles.stop(self(value))
             case Op("where" | "join", args):
@@ -281,10 +279,6 @@ class Frame:
 
         start = {"partial": self.tiles.broadcast(IDENTITY[fold.op], self.axes(tiled))}
         return self.tiles.loop("term", (0, index.extent, 1), start, step, index.extent)["partial"]
-
-
-def _is_power(base: Expr, steps: Expr) -> bool:
-    return steps.kind == "int" and not isinstance(base, Const)
 
 
 def _is_wide(expr: Expr) -> bool:

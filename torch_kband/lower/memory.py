@@ -17,6 +17,11 @@ from torch_kband.tile.builder import named
 from torch_kband.tile.program import Axis, Value
 
 
+def chunk_ends(column: Index) -> tuple[Index, Index]:
+    """The last column before a chunk, and the last one in it."""
+    return Index("before", column.extent), Index("last", column.extent)
+
+
 class Memory:
     """What one term of a sweep keeps of the columns seen so far."""
 
@@ -26,7 +31,7 @@ class Memory:
         decays, is_rescaled = {term.gap, term.log_step} != {build.ZERO}, term.row_log is not build.ZERO
         needed = term.column_log is not build.ZERO or sweep.op == "max" or (decays and is_rescaled)
         self.level = level if needed else None
-        self.before, self.last = Index("before", self.column.extent), Index("last", self.column.extent)
+        self.before, self.last = chunk_ends(self.column)
         self._log_name, self._factor_name = f"{name}_log_fade", f"{name}_fade"
         self.clamps_ends = any(self.column in load.free for load in (*term.gap.loads(), *term.ratio.loads()))
 
@@ -39,7 +44,7 @@ class Memory:
         return frame, index, *sides
 
     def _with_ends(self, frame: Frame) -> Frame:
-        """Place the last column before the chunk and the last one in it, from which decays are measured."""
+        """Place the chunk's ends, from which decays are measured."""
         tiles, chunk = frame.tiles, frame.places[self.column]
         for index, offset in ((self.before, chunk.offset - 1), (self.last, chunk.offset + self.size - 1)):
             place = Place(chunk.start, offset=offset)

@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -51,8 +51,8 @@ class Gate:
 
     `workers` is the number of compiler processes. `kernel_seconds` limits one run of a kernel. `baseline_seconds`, from
     entering, limits Inductor's compile. `memory_limit`, in bytes, stands in for the free memory that the truth may use.
-    `host_limit` is the host memory, in bytes, at which the examiner is ended. `meanwhile` is called once, while the
-    first kernels compile.
+    `host_limit` is the host memory, in bytes, at which the examiner is ended. `meanwhile` is called while the first
+    trials compile.
     """
 
     def __init__(
@@ -154,7 +154,8 @@ class Gate:
         compiling = self._compile(kernel, [self.task.region, *self.task.other_lengths])
         if not self._prepared and not all(future.done() for future in compiling):
             self._prepared = True
-            self._examiner.ask("prepare")
+            with suppress(GateError):  # the checks raise it again, unless a fault in compiling comes first
+                self._examiner.ask("prepare")
         if fault := _first_fault(compiling):
             return {"fault": fault}
         return self._examiner.ask("every_case", kernel, written)

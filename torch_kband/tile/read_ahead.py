@@ -22,8 +22,10 @@ def read_scalars_ahead(tiles: Builder) -> None:
                 by_counter.add(value)
 
     def at(counter: Value, value: Value) -> Value:
-        if value is loop.counter or value.block is not body:
-            return counter if value is loop.counter else value
+        if value is loop.counter:
+            return counter
+        if value.block is not body:
+            return value
         return tiles.make(value.op, tuple(at(counter, arg) for arg in value.args), (), value.dtype, value.detail)
 
     def loaded_at(counter: Value, load: Value) -> Value:

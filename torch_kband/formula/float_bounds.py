@@ -11,9 +11,10 @@ Range = tuple[float, float]
 FINITE = (-build.FLOAT32_MAX, build.FLOAT32_MAX)
 UNDERFLOW = -104.0  # exp of anything less is 0 in float32
 
-_MOST_CASES = 2048
+_OVERFLOW = math.log(build.FLOAT32_MAX)
+_MOST_CASES = 512
 _RISING: dict[str, Callable[[float], float]] = {
-    "exp": lambda x: 0.0 if x < UNDERFLOW else math.exp(x),
+    "exp": lambda x: 0.0 if x < UNDERFLOW else math.inf if x > _OVERFLOW else math.exp(x),
     "log": lambda x: -math.inf if x == 0 else math.log(x),
     "log1p": lambda x: -math.inf if x == -1 else math.log1p(x),
     "sigmoid": lambda x: float(x > 0) if abs(x) > 700 else 1 / (1 + math.exp(-x)),
@@ -28,7 +29,7 @@ class Unknown(Exception):
     """It may be NaN, or no rule bounds it."""
 
 
-class Ranges:
+class FloatBounds:
     """Along one index. What does not vary with it is taken to be finite."""
 
     def __init__(self, along: Index, known: Mapping[Expr, Range] | None = None) -> None:
@@ -55,7 +56,7 @@ class Ranges:
 
     def _of_part(self, expr: Expr) -> Range:
         if expr not in self._known:
-            with suppress(Unknown, ValueError, OverflowError):
+            with suppress(Unknown, ValueError):
                 self._known[expr] = self._by_rule(expr)
         if expr not in self._known and self._along in expr.free:
             raise Unknown
