@@ -105,30 +105,29 @@ def streamed(
         next_result = tl.dot(weights.to(tl.bfloat16), in2_j_e, result)
         running, result = next_running, next_result
     x2 = (inner_stop - 1) // 64 * 64
-    leg_start = tl.cast(0, tl.int32)
-    reach = tl.cast(192, tl.int32)
     for leg in range(0, 5):
-        leg_end = tl.where(leg < 4, tl.minimum(reach, inner_stop), inner_stop)
-        x3 = tl.max(tl.where(i_valid, tl.where(running <= -105.0, 0, 1), 0), 0)
-        has_faded = is_finite & (x3 == 0)
+        leg_start = tl.minimum(leg * leg * 192, inner_stop)
+        x3 = leg + 1
+        leg_end = tl.where(leg < 4, tl.minimum(x3 * x3 * 192, inner_stop), inner_stop)
+        x4 = tl.max(tl.where(i_valid, tl.where(running <= -105.0, 0, 1), 0), 0)
+        has_faded = is_finite & (x4 == 0)
         running_2 = running
         for j0 in range(leg_start, tl.where(has_faded, leg_start, leg_end), 64):
             j0_reversed = x2 - j0
             j0_reversed_int64 = tl.cast(j0_reversed, tl.int64)
             in1_j_d0 = tl.load(in1_start + j0_reversed_int64 * in1_stride2 + in1_offsets)
             dots = tl.dot(in0_i_d0, tl.trans(in1_j_d0))
-            x4 = tl.exp2(-0.18033688 * tl.abs(dots))
-            x5 = tl.where(x4 < 0.00048828125, x4, 0.693147181 * libdevice.fast_log2f(1.0 + x4))
-            terms = tl.minimum(-0.125 * dots, 0.0, tl.PropagateNan.ALL) - x5
-            x6 = (terms.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
-            x7 = tl.dot((terms - x6).to(tl.bfloat16), triangle, terms + running_2[:, None])
+            x5 = tl.exp2(-0.18033688 * tl.abs(dots))
+            x6 = tl.where(x5 < 0.00048828125, x5, 0.693147181 * libdevice.fast_log2f(1.0 + x5))
+            terms = tl.minimum(-0.125 * dots, 0.0, tl.PropagateNan.ALL) - x6
+            x7 = (terms.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+            x8 = tl.dot((terms - x7).to(tl.bfloat16), triangle, terms + running_2[:, None])
             next_running = running_2 + tl.sum(terms, 1)
-            x8 = tl.minimum(0.125 * dots, 0.0, tl.PropagateNan.ALL) - x5 + (tl.dot(x6.to(tl.bfloat16), triangle, x7) - terms)
-            weights = tl.exp2(1.44269504 * x8)
+            x9 = tl.minimum(0.125 * dots, 0.0, tl.PropagateNan.ALL) - x6 + (tl.dot(x7.to(tl.bfloat16), triangle, x8) - terms)
+            weights = tl.exp2(1.44269504 * x9)
             in2_j_e = tl.load(in2_start + j0_reversed_int64 * in2_stride2 + in2_offsets)
             next_result = tl.dot(weights.to(tl.bfloat16), in2_j_e, result)
             running_2, result = next_running, next_result
-        next_reach = reach * 3
-        running, result, leg_start, reach = running_2, result, leg_end, next_reach
+        running, result = running_2, result
     out0_start = out0 + b0_int64 * out0_stride0 + b1_int64 * out0_stride1 + i0_int64 * out0_stride2
     tl.store(out0_start + ((r * out0_stride2)[:, None] + e[None, :]), result.to(tl.bfloat16), mask=i_valid[:, None])

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch_kband.kernel.allowlist import check_source
 from torch_kband.kernel.errors import KernelError
+from torch_kband.kernel.loop_bounds import check_loop_bounds
 
 # Interpreting swaps the contents of triton.language, so nothing else may interpret or compile meanwhile.
 LANGUAGE_LOCK = threading.RLock()
@@ -29,6 +30,7 @@ def _execute(source: str, filename: str) -> dict[str, Any]:
     # The module's name ends up in Triton's symbols, so it is the same in every process.
     namespace: dict[str, Any] = {"__name__": "kband_kernel"}
     module = check_source(source)
+    check_loop_bounds(module)
     try:
         exec(compile(module, filename, "exec", dont_inherit=True), namespace)
     except Exception as error:

@@ -18,7 +18,7 @@ from torch_kband.tile.builder import Operand, named
 from torch_kband.tile.program import Axis, Value
 
 # A weight that halves at every column is 0 after 150 of them.
-_LEGS, _FIRST_LEG, _LEG_GROWTH = 5, 192, 3
+_LEGS, _FIRST_LEG = 5, 192
 
 
 @dataclass(frozen=True)
@@ -52,23 +52,25 @@ class Stretch:
             place = block_of(frame.writer, index, axis, self.first_column(counter), self.whole)
             return tile(frame.at(index, place), state)
 
+        def boundary(number: Value) -> Value:
+            """From the counter, since a carried bound would be lost: see `kernel/loop_bounds.py`."""
+            reach = tiles("mul", tiles("mul", number, number), cdiv(_FIRST_LEG, axis.size) * step)
+            return tiles("minimum", tiles("add", start, reach), stop)
+
         def leg(number: Value, state: State) -> State:
             assert is_done
-            first, reach = state.pop("leg_start"), state.pop("reach")
-            end = tiles(
-                "where", tiles("lt", number, _LEGS - 1), tiles("minimum", tiles("add", start, reach), stop), stop
+            first = named(boundary(number), "leg_start")
+            end = named(
+                tiles("where", tiles("lt", number, _LEGS - 1), boundary(tiles("add", number, 1)), stop), "leg_end"
             )
-            span = (first, tiles("where", is_done(state), first, named(end, "leg_end")), step)
-            state = tiles.loop(name, span, state, body, self.trips / _LEGS)
-            return state | {"leg_start": end, "reach": tiles("mul", reach, _LEG_GROWTH)}
+            span = (first, tiles("where", is_done(state), first, end), step)
+            return tiles.loop(name, span, state, body, self.trips / _LEGS)
 
         mirror = tiles("add", start, tiles("mul", tiles("floordiv", tiles("sub", stop, 1), step), step))
         name = f"{index.name[0]}0" if step > 1 else "slot"
         if is_done is None:
             return tiles.loop(name, (start, stop, step), state, body, self.trips)
-        pace = {"leg_start": tiles.value(start), "reach": tiles.value(cdiv(_FIRST_LEG, axis.size) * step)}
-        final = tiles.loop("leg", (0, _LEGS, 1), state | pace, leg, _LEGS)
-        return {key: final[key] for key in state}
+        return tiles.loop("leg", (0, _LEGS, 1), state, leg, _LEGS)
 
 
 def band_stretches(frame: Frame, row: Index, column: Index, band: Band, size: int) -> list[Stretch]:
