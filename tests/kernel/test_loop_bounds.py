@@ -46,6 +46,27 @@ FROZEN = {
             for row in range(2 * leg, end):
                 {ADD}
             last = last + 2""",
+    "set in some turns": f"""
+        for leg in range(rows // 2):
+            if leg % 3 == 1:
+                first = 2 * leg
+            for row in range(first, 2 * leg + 2):
+                {ADD}""",
+    "annotated, and hinted": f"""
+        for leg in range(rows // 2):
+            tl.multiple_of(first, 2)
+            for row in range(first, 2 * leg + 2):
+                {ADD}
+            first: tl.int32 = first + 2""",
+    "names used again": f"""
+        for leg in range(rows // 2):
+            n = first
+            for row in range(n, 2 * leg + 2):
+                {ADD}
+            n, first = leg + 1, first + 2
+            total *= n
+        first = rows
+        total *= first""",
 }
 SOUND = {
     "from the counter": f"""
@@ -64,6 +85,30 @@ SOUND = {
                 {ADD}
             first += 2
         total *= first / rows""",
+    "a rescaled counter": f"""
+        for leg in range(rows // 2):
+            leg *= 2
+            for row in range(leg, leg + 2):
+                {ADD}""",
+    "unrolled": f"""
+        for leg in tl.static_range(5):
+            for row in range(first, first + 2):
+                {ADD}
+            first += 2""",
+    "the bound of a later loop": f"""
+        for leg in range(2):
+            for row in range(first, first + 2):
+                {ADD}
+            first += 2
+        for row in range(first, rows):
+            {ADD}""",
+    "read by an enclosing loop": f"""
+        for half in range(2):
+            total *= tl.where(first < 0, 0.0, 1.0)
+            for leg in range(2 + half):
+                for row in range(first, first + 2):
+                    {ADD}
+                first += 2""",
     "while": f"""
         while first < rows:
             for row in range(first, first + 2):
