@@ -67,6 +67,10 @@ def is_docstring(node: ast.stmt) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
+def assigned_names(*nodes: ast.AST) -> set[str]:
+    return {x.id for node in nodes for x in ast.walk(node) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
+
+
 @lru_cache(maxsize=64)
 def check_source(source: str) -> ast.Module:
     """The statements to execute, or a `KernelError` that names the line and what to write instead."""

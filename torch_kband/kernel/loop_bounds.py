@@ -8,7 +8,7 @@ import ast
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from torch_kband.kernel.allowlist import refusal
+from torch_kband.kernel.allowlist import assigned_names, refusal
 
 _HINTS = ("multiple_of", "max_contiguous", "max_constancy")  # they leave no operation behind
 
@@ -28,7 +28,7 @@ def check_loop_bounds(module: ast.Module) -> None:
         for loop in flow.loops:
             read_later = [value for value, result in loop.carries.values() if result in needed]
             kept = flow.behind([*loop.effects, *read_later], loop.first)
-            for name, (value, _) in loop.carries.items():
+            for name, (value, _) in sorted(loop.carries.items()):
                 if value in needed and value not in kept:
                     raise refusal(
                         loop.node,
@@ -77,7 +77,7 @@ class _Dataflow:
                     self.effects.append(self._value(statement, guard))
 
     def _branch(self, node: ast.If, guard: int) -> None:
-        before = {name: self._variables.get(name, 0) for name in _assigned([node])}
+        before = {name: self._variables.get(name, 0) for name in assigned_names(node)}
         merged = {name: self._new([guard]) for name in before}
         for body in (node.body, node.orelse):
             self._variables |= before
@@ -90,7 +90,7 @@ class _Dataflow:
         if isinstance(node, ast.For):
             self.bounds.append(self._value(node.iter))
         first, earlier = len(self._sources), len(self.effects)
-        carried = {x: self._new([self._variables[x]]) for x in _assigned(node.body) if x in self._variables}
+        carried = {x: self._new([self._variables[x]]) for x in assigned_names(*node.body) if x in self._variables}
         self._variables |= carried
         if isinstance(node, ast.For):
             self._assign([node.target], 0)
@@ -105,7 +105,7 @@ class _Dataflow:
             self.loops.append(_Loop(node, first, carries, self.effects[earlier:]))
 
     def _assign(self, targets: list[ast.expr], value: int) -> None:
-        self._variables |= dict.fromkeys(_assigned(targets), value)
+        self._variables |= dict.fromkeys(assigned_names(*targets), value)
 
     def _value(self, node: ast.AST, *others: int) -> int:
         return self._new([*others, *(self._variables.get(x.id, 0) for x in ast.walk(node) if isinstance(x, ast.Name))])
@@ -113,11 +113,6 @@ class _Dataflow:
     def _new(self, sources: list[int]) -> int:
         self._sources.append(sources)
         return len(self._sources) - 1
-
-
-def _assigned(nodes: Iterable[ast.AST]) -> list[str]:
-    names = (x for node in nodes for x in ast.walk(node) if isinstance(x, ast.Name))
-    return sorted({x.id for x in names if isinstance(x.ctx, ast.Store)})
 
 
 def _called(node: ast.expr) -> str | None:

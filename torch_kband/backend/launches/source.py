@@ -16,6 +16,7 @@ from triton.runtime import KernelInterface
 
 from torch_kband.backend.ops.reads import MISSING, Path, Reads, Unfollowable
 from torch_kband.kernel import vocabulary
+from torch_kband.kernel.allowlist import assigned_names
 
 _MODULES = {"tl": tl, "tl.math": tl.math, "libdevice": libdevice, "cuda_libdevice": cuda_libdevice, "triton": triton}
 _IMPORTS = {
@@ -104,8 +105,7 @@ class Source:
         parameters = inspect.signature(kernel.fn).parameters
         if len(parameters) != len(node.args.args):
             raise Unfollowable(f"{node.name} has parameters that are not plain")
-        own = {x.id for x in ast.walk(node) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
-        resolver = _Resolver(self, self._reads, (*path, "fn"), own | set(parameters))
+        resolver = _Resolver(self, self._reads, (*path, "fn"), assigned_names(node) | set(parameters))
         start = ast.parse("\n".join([*baked.values(), *(f"{name} += {shift}" for name, shift in shifts.items())]))
         node.body = [*start.body, *map(resolver.visit, node.body)]
         kept = [x for x in parameters.values() if x.name not in baked]
