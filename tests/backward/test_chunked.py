@@ -12,6 +12,7 @@ from tests.checks import followed_by_nan
 from tests.formulas import FORMULAS, draw_inputs
 from tests.gradient_checks import assert_gradients_match, cotangents_for, gradient_of
 from tests.loop_checks import slow_except
+from tests.random_formulas import random_formula
 from torch_kband.formula.errors import Unsupported
 from torch_kband.kernel.binding import bind
 from torch_kband.kernel.runner import Runner
@@ -168,6 +169,80 @@ def test_unseen_formulas(function):
     check(function, draw_inputs(function, **SMALL), SPLIT if len(function.__name__) % 2 else WHOLE)
 
 
+IN_PARTS = {"apart": True, "values": 16}
+WIDE = SMALL | {"time": 35, "dim": 24}
+
+
+def narrow_keys(q, k, wide_v, log_gate):
+    return ((q[..., :10] @ k[..., :10].mT) * _decay(_gaps(log_gate), q)) @ wide_v
+
+
+def narrow_values(q, k, v, log_gate):
+    return ((q @ k.mT) * _decay(_gaps(log_gate), q)) @ v[..., :7]
+
+
+def unequal_products(q, k, q2, k2, v, log_gate):
+    return ((q @ k.mT + q2[..., :5] @ k2[..., :5].mT) * _decay(_gaps(log_gate), q)) @ v
+
+
+def turned_features(q, k, v, log_gate, direction):
+    return ((q.roll(5, -1) @ (k.flip(-1) * direction).mT) * _decay(_gaps(log_gate), q)) @ (v * direction)
+
+
+def bent_diagonal(q, k, v):
+    scores = q @ k.mT
+    return torch.where(_distance(q, k) == 0, torch.tanh(scores / 5), scores).tril() @ v
+
+
+def constant_diagonal(q, k, v, logit):
+    return torch.where(_distance(q, k) == 0, logit[..., None].to(q.dtype), q @ k.mT).tril() @ v
+
+
+def added_gate(q, k, v, logit):
+    return (q @ k.mT).tril() @ v + logit[..., None]
+
+
+def squared_output(q, k, v):
+    return ((q @ k.mT).tril() @ v).square()
+
+
+FOR_PARTS = [
+    *(narrow_keys, narrow_values, unequal_products, turned_features, bent_diagonal, constant_diagonal, added_gate),
+    *(squared_output, *UNSEEN, *(function for function, lowering in FORMULAS.values() if lowering == "chunked")),
+]
+
+
+@pytest.mark.parametrize("function", slow_except(FOR_PARTS, unequal_products, with_row_sums, bent_diagonal))
+def test_a_state_in_parts(function):
+    check(function, draw_inputs(function, **WIDE), IN_PARTS | {"segments": 1 + len(function.__name__) % 2})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [11, 24, 38, 39, 41, 48, 56, 69, 103, 117])  # wide, and they factorise
+def test_random_formulas_in_parts(seed):
+    function, inputs = random_formula(seed)
+    check(function, inputs, IN_PARTS | {"segments": 1 + seed % 3})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["causal_linear", "cumsum_linear", "retention", "scalar_gated"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_wide_heads_start_in_parts(name, dtype):
+    def in_parts(space):
+        return [start for start in chunked(space)[:2] if start.values < 80]
+
+    inputs = make_inputs(ATTENTION[name], **SMALL | {"heads": 1, "time": 150, "dim": 80, "dtype": dtype})
+    assert_gradients_match(ATTENTION[name], inputs, in_parts)
+
+
+@pytest.mark.parametrize(("function", "programs"), [(grouped_keys, 6), (bent_output, 4), (unit_keys, 3)])
+def test_a_state_is_divided_as_far_as_the_formula_allows(function, programs):
+    region = gradient_of(function, draw_inputs(function, **WIDE)).region
+    space = derive(region)
+    calls = bind(space.build(*chunks_of(IN_PARTS)(space)), region).calls
+    assert max(x.value for call in calls for x in call.arguments if x.parameter == "N_JOB") == programs
+
+
 def test_columns_that_tie_for_the_peak_share_its_gradient_evenly():
     q, k, v, log_gate, logit = draw_inputs(unnormalised_peak, **SMALL | {"heads": 1})
     check(unnormalised_peak, (q, k, v, 0 * log_gate, logit.clamp(max=0.0)))
@@ -223,11 +298,12 @@ def test_a_gate_that_resets():
 @pytest.mark.slow
 @pytest.mark.parametrize("strength", [1e-4, 0.08, 1.4, 20.0])
 @pytest.mark.parametrize("function", [ATTENTION["scalar_gated"], gated_and_padded])
-def test_roundings_do_not_add_up_in_the_gradient_of_a_gate(function, strength):
+@pytest.mark.parametrize(("dim", "change"), [(16, WHOLE), (32, IN_PARTS | {"segments": 1})])
+def test_roundings_do_not_add_up_in_the_gradient_of_a_gate(function, strength, dim, change):
     time = 2048 if strength == 0.08 else 256
-    q, k, v, log_gate, *rest = draw_inputs(function, batch=1, heads=1, time=time, dtype=torch.bfloat16)
+    q, k, v, log_gate, *rest = draw_inputs(function, batch=1, heads=1, time=time, dim=dim, dtype=torch.bfloat16)
     inputs = (q, k, v, -strength * (1 + log_gate / 4), *rest)
-    assert_gradients_match(function, inputs, chunks_of(WHOLE, rows=32), wanted=[3])
+    assert_gradients_match(function, inputs, chunks_of(change, rows=32), wanted=[3])
 
 
 @pytest.mark.slow
@@ -274,12 +350,21 @@ def test_weights_that_do_not_factorise_are_refused():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["retention", "matrix_lstm"])
-def test_on_a_gpu(name):
+@pytest.mark.parametrize(
+    ("name", "dim"), [("retention", 64), ("matrix_lstm", 64), ("retention", 128), ("scalar_gated", 80)]
+)
+def test_on_a_gpu(name, dim):
     function = ATTENTION[name]
-    inputs = make_inputs(function, batch=2, heads=2, time=333)
+    inputs = make_inputs(function, batch=2, heads=2, time=333, dim=dim)
     assert_gradients_match(function, inputs, lambda space: chunked(space)[:1])
     gradient = gradient_of(function, inputs)
     space, cotangents = derive(gradient.region), cotangents_for(gradient, "cuda")
     runner = Runner(space.build(chunked(space)[0]), gradient.region, inputs[0].device)
     assert all(map(torch.equal, runner(*inputs, *cotangents), runner(*inputs, *cotangents)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("function", [narrow_keys, narrow_values, unequal_products, turned_features, with_row_sums])
+def test_parts_on_a_gpu(function):
+    inputs = draw_inputs(function, time=333, dim=80, dtype=torch.bfloat16, device="cuda")
+    assert_gradients_match(function, inputs, lambda space: chunked(space)[:2])

@@ -7,14 +7,12 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from torch_kband.formula.errors import Unsupported
 from torch_kband.tile.builder import Builder
 from torch_kband.tile.program import Axis, Loop, Value
 
 Masks = tuple[Value, ...]
-Product = Callable[[Value, Value, Axis, Value], Value]  # of a cotangent and an operand, along an axis, for a dot
 _FLAT = frozenset({"stop", "load", "floor", "ceil", "trunc", "rint"})
 _LN_2 = math.log(2)
 
@@ -31,15 +29,9 @@ class Edge:
     pointwise: bool = True
 
 
-def rounded_product(tiles: Builder, cotangent: Value, operand: Value, axis: Axis, dot: Value) -> Value:
-    """As the forward product rounds, except that float16 lacks the range for cotangents."""
-    dtype, precision = ("float32", "tf32") if operand.dtype == "float16" else (operand.dtype, dot.detail)
-    return tiles.dot(tiles.cast(cotangent, dtype), tiles.cast(operand, dtype), axis, precision)
-
-
 class Adjoint:
-    def __init__(self, tiles: Builder, product: Product | None = None) -> None:
-        self.tiles, self._product = tiles, product or partial(rounded_product, tiles)
+    def __init__(self, tiles: Builder) -> None:
+        self.tiles = tiles
         self._defined: dict[Value, Sequence[Edge]] = {}
 
     def define(self, value: Value, *edges: Edge) -> None:
@@ -93,8 +85,16 @@ class Adjoint:
             inner = tuple(mask for mask in masks if not set(mask.axes) <= set(kept))
             masks, cotangent = tuple(mask for mask in masks if mask not in inner), self._whole(inner, cotangent, axes)
         for axis in reversed(gone):
-            cotangent = self.tiles.reduce("sum", cotangent, axis)
+            cotangent = self._total(cotangent, axis)
         return tuple(dict.fromkeys(masks)), cotangent
+
+    def _total(self, cotangent: Value, axis: Axis) -> Value:
+        return self.tiles.reduce("sum", cotangent, axis)
+
+    def _product(self, cotangent: Value, operand: Value, axis: Axis, dot: Value) -> Value:
+        """As the forward product rounds, except that float16 lacks the range for cotangents."""
+        dtype, precision = ("float32", "tf32") if operand.dtype == "float16" else (operand.dtype, dot.detail)
+        return self.tiles.dot(self.tiles.cast(cotangent, dtype), self.tiles.cast(operand, dtype), axis, precision)
 
     def _merged(self, parts: list[tuple[Masks, Value]]) -> tuple[Masks, Value]:
         tiles, total = self.tiles, None

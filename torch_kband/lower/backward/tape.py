@@ -9,7 +9,7 @@ from torch_kband.formula.nodes import Expr, Load, Op, Output
 from torch_kband.lower.backward.collector import COTANGENT, Apart, Collector
 from torch_kband.lower.backward.wiring import Wiring
 from torch_kband.lower.frame import Frame, Same
-from torch_kband.tile.adjoint import Adjoint, Edge, Masks, Product
+from torch_kband.tile.adjoint import Adjoint, Edge, Masks
 from torch_kband.tile.builder import Builder
 from torch_kband.tile.program import Value
 
@@ -17,8 +17,8 @@ from torch_kband.tile.program import Value
 class Tape:
     """One stretch of a function, such as the work on a chunk."""
 
-    def __init__(self, tiles: Builder, wiring: Wiring, collector: Collector, product: Product | None = None) -> None:
-        self.wiring, self.collector, self.adjoint = wiring, collector, Adjoint(tiles, product)
+    def __init__(self, tiles: Builder, wiring: Wiring, collector: Collector, kind: type[Adjoint] = Adjoint) -> None:
+        self.wiring, self.collector, self.adjoint = wiring, collector, kind(tiles)
         self.seeds: list[tuple[Value, Value, Masks]] = []
         self.loads: dict[Value, tuple[Frame, Load]] = {}  # of the tensors that the collector wants
 

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from torch_kband.formula import build, integers
 from torch_kband.formula.nodes import Const, Expr, Index, Load
 from torch_kband.lower.backward.chunked.diagonal import flat_on_diagonal
+from torch_kband.lower.backward.chunked.parts import Along, Part
+from torch_kband.lower.backward.chunked.products import with_narrower_scaled
 from torch_kband.lower.backward.tape import Taping
 from torch_kband.lower.factorise import Recurrent, Term
 from torch_kband.lower.frame import COLUMN, ROW, Frame, Place, State, block_of
@@ -21,6 +23,18 @@ _REACH = Index("reach", 2**29)  # more than a chunk's size if the state is ever 
 
 
 class ChunkFrame(Taping):
+    def __init__(self, frame: Frame, channel: Index | None, part: Part | None) -> None:
+        super().__init__(frame.writer, frame.places)
+        self.part = part
+        if channel and part and part.along is Along.CHANNELS:
+            self.places[channel] = part.place(self.writer, channel)
+
+    def with_features(self, extent: int) -> tuple[Index, Frame]:
+        index, frame = super().with_features(extent)
+        if self.part and self.part.along is Along.FEATURES:
+            return index, self.at(index, self.part.place(self.writer, index))
+        return index, frame
+
     def padded(self, expr: Expr, index: Index, fill: float, also: Iterable[Index] = ()) -> Value:
         """Zero past the end of every index, since the derivatives of a product sum along its other axes."""
         others = {*expr.free, *also} - {index}
@@ -87,6 +101,11 @@ class _Memory(Memory):
 
     def _if_carried(self, decay: Expr, flat: Expr) -> Expr:
         return decay if self.clamps_ends else build.where(integers.at_least(_REACH, Const(self.size + 1)), decay, flat)
+
+    def _written(self, frame: Frame, keys: Value, values: Value, axis: Axis, operands: Operands, onto: Value) -> Value:
+        if isinstance(frame, Taping) and frame.tape is None:
+            values, keys = with_narrower_scaled(frame.tiles, values, keys, axis)
+        return super()._written(frame, keys, values, axis, operands, onto)
 
     def empty(self, frame: Frame) -> State:
         return super().empty(frame) | ({_ties(self): frame.tiles.value(0.0)} if self.level else {})

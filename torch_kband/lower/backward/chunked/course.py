@@ -55,7 +55,7 @@ class Course:
     segments: int
     segment: Value | None
     taken: Value | None = None  # false in the programs that do another job
-    jobs: int = 1
+    jobs: float = 1  # one in so many programs does this one
 
     def walk(self, state: State, work: Step, carry: Step, reverse: bool) -> None:
         tiles = self.writer.tiles

@@ -16,7 +16,8 @@ from torch_kband.formula.errors import Unsupported
 from torch_kband.formula.nodes import Expr, Index, Load, Named, Output
 from torch_kband.lower.backward.chunked.chunk import Chunk, ChunkFrame, level_has_gradient
 from torch_kband.lower.backward.chunked.course import Course, Leg
-from torch_kband.lower.backward.chunked.products import product
+from torch_kband.lower.backward.chunked.parts import Along
+from torch_kband.lower.backward.chunked.products import ChunkAdjoint
 from torch_kband.lower.backward.chunked.seeds import Seeds
 from torch_kband.lower.backward.collector import Collector, Comb
 from torch_kband.lower.backward.tape import Tape
@@ -33,7 +34,7 @@ Choice = Callable[[Value], bool]  # among loaded tiles
 
 
 class Walks:
-    """Those of one function."""
+    """Those of one job."""
 
     def __init__(
         self, frame: ChunkFrame, form: Recurrent, size: int, seeds: Seeds, wiring: Wiring, collector: Collector
@@ -121,11 +122,14 @@ class Walks:
         frame = chunk.at_rows(start)
         frame = frame.knowing({sweep.result: frame(self._result_place(sweep)) for sweep in chunk.memories})
         for sweep, cotangent in self.seeds.results.items():
-            self._seed(tape, frame, chunk.result(frame, sweep, state), cotangent or self._cotangent_place(sweep))
+            result, part = chunk.result(frame, sweep, state), self.frame.part
+            is_in_every_part = part and part.along is Along.CHANNELS and self.channel not in sweep.result.free
+            once = self.tiles("eq", part.number, 0) if part and is_in_every_part else None
+            self._seed(tape, frame, result, cotangent or self._cotangent_place(sweep), once)
 
-    def _seed(self, tape: Tape, frame: Frame, value: Value, cotangent: Expr) -> None:
+    def _seed(self, tape: Tape, frame: Frame, value: Value, cotangent: Expr, only_if: Value | None = None) -> None:
         valid = (place.valid for index, place in frame.places.items() if index in {self.row, *cotangent.free})
-        tape.seed(value, frame(cotangent), *valid)
+        tape.seed(value, frame(cotangent), *valid, only_if)
 
     def _collect(
         self, tape: Tape, loads: Sequence[Value], others: Iterable[Value], leg: Leg, number: Value, tag: Hashable
@@ -143,6 +147,8 @@ class Walks:
             apart = {index: (start, 1) for index in self.form.shape.batch if (start := frame.places[index].start)}
             if load.free.isdisjoint({self.row, self.column}):
                 apart[leg.chunk] = (number, 1)
+            if (part := self.frame.part) and not part.along.runs_through(value):
+                apart[part.index] = (part.number, 1)
             seen[load] += 1
             self.collector.store(frame, load, cotangent, apart, (tag, leg, seen[load]), comb=comb)
         return found
@@ -167,7 +173,7 @@ class Walks:
         return moved, cotangent, Comb(column, chunk, self.size, first)
 
     def _taped(self, columns_first: bool) -> tuple[Tape, Chunk]:
-        tape = Tape(self.tiles, self.wiring, self.collector, partial(product, self.tiles))
+        tape = Tape(self.tiles, self.wiring, self.collector, ChunkAdjoint)
         return tape, Chunk(self.frame.taped(tape), self.form, self.size, columns_first)
 
     def _start(self, leg: Leg, number: Value) -> Value:

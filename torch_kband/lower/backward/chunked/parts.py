@@ -1,0 +1,98 @@
+"""Sharing a wide state among programs, so that each one's part fits in its registers.
+
+The gradient of a value channel needs that channel of the state alone. Where weights are linear in their dot products,
+the same holds for a feature of the keys or the queries. Any other load gets a share from each part.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from torch_kband.formula import build, rewrite
+from torch_kband.formula.nodes import Expr, Index, Op, Reduce
+from torch_kband.lower.backward.chunked.seeds import Seeds
+from torch_kband.lower.backward.wiring import Wiring
+from torch_kband.lower.factorise import Recurrent
+from torch_kband.lower.frame import CHANNEL, FEATURE, Place, dot_sides, fixed_width
+from torch_kband.lower.pairwise import Pairwise
+from torch_kband.lower.writer import Writer, tile_size
+from torch_kband.tile.program import Axis, Value
+
+
+class Along(Enum):
+    FEATURES = auto()
+    CHANNELS = auto()
+
+    def extent(self, form: Recurrent) -> int:
+        """The longest, where there are several dot products."""
+        indices = [dot.index for dot in form.dots] if self is Along.FEATURES else [form.shape.channel]
+        return max((index.extent for index in indices if index), default=1)
+
+    def runs_through(self, tile: Value) -> bool:
+        ranks = range(FEATURE, CHANNEL) if self is Along.FEATURES else (CHANNEL,)
+        return any(axis.rank in ranks for axis in tile.axes)
+
+
+@dataclass(frozen=True)
+class Part:
+    """This program's."""
+
+    along: Along
+    index: Index  # over all parts
+    number: Value
+    width: int
+
+    def place(self, writer: Writer, index: Index) -> Place:
+        """Of an index that is divided. One that is shorter than the widest may have no entry in this part."""
+        rank, name = (FEATURE, "d") if self.along is Along.FEATURES else (CHANNEL, "e")
+        axis = Axis(rank, name, min(self.width, tile_size(index.extent)))
+        start = writer.tiles("mul", self.number, self.width)
+        return fixed_width(writer, index, axis, start, whole=self.index.extent * self.width)
+
+
+def columns_divide(shape: Pairwise, seeds: Seeds) -> bool:
+    """Whether the reverse walk can. A part knows only its own features, so nothing else may sum along them."""
+    others = [
+        *(sweep.value for sweep in shape.sweeps),
+        *(running.term for running in shape.running),
+        *(sweep.weight for sweep in shape.sweeps if not _is_linear(sweep.weight, shape.row, sweep.column)),
+        *seeds.results.values(),
+    ]
+    return not any(map(_has_fold, filter(None, others)))
+
+
+def rows_divide(shape: Pairwise, seeds: Seeds, wiring: Wiring) -> bool:
+    """Whether the forward walk can too. It then has partial results only, so no gradient may depend on a result."""
+    loads = (load for value, _ in seeds.outputs for load in value.loads())
+    return (
+        columns_divide(shape, seeds)
+        and all(
+            _is_linear(sweep.weight, shape.row, sweep.column) and not sweep.weight.names() for sweep in shape.sweeps
+        )
+        and all(cotangent and not cotangent.names() for cotangent in seeds.results.values())
+        and not any(load.tensor.is_buffer or load.tensor.name in wiring.gradients for load in loads)
+    )
+
+
+def _is_linear(weight: Expr, row: Index, column: Index) -> bool:
+    """In its dot products, with no constant term. The terms of a factorised form do not cover the diagonal."""
+
+    def linear(expr: Expr) -> bool:
+        match expr:
+            case Reduce("sum") if {row, column} <= expr.free:
+                body = rewrite.opened(expr)[1]
+                return dot_sides(body, row, column) is not None and not _has_fold(body)
+            case Op("add" | "sub", parts):
+                return all(map(linear, parts))
+            case Op("mul", (left, right)) if not _has_fold(left):
+                return linear(right)
+            case Op("mul" | "div", (left, right)):
+                return linear(left) and not _has_fold(right)
+            case Op("where" | "join", (condition, *branches)):
+                return not _has_fold(condition) and all(map(linear, branches))
+        return expr is build.ZERO
+
+    return linear(weight)
+
+
+def _has_fold(expr: Expr) -> bool:
+    return any(isinstance(node, Reduce) for node in expr.walk())
