@@ -112,12 +112,12 @@ def _even(writer: Writer, along: Index, segment: Value, count: int, size: int) -
 
 
 def _tapering(writer: Writer, along: Index, segment: Value, count: int, size: int) -> tuple[Value, Value]:
-    """Later segments are shorter, as they have more to catch up on. Of two, the first gets 3/5."""
+    """Later segments are shorter, as they have more to catch up on, at half the traffic. Of two, the first gets 2/3."""
     tiles = writer.tiles
 
     def start(number: Value) -> Value:
-        share = tiles("mul", number, tiles("sub", 7 * count, tiles("mul", number, 2)))
-        chunks = tiles("floordiv", tiles("mul", tiles.cast(share, "int64"), writer.blocks(along, size)), 5 * count**2)
+        share = tiles("mul", number, tiles("sub", 5 * count, tiles("mul", number, 2)))
+        chunks = tiles("floordiv", tiles("mul", tiles.cast(share, "int64"), writer.blocks(along, size)), 3 * count**2)
         return tiles("mul", tiles.cast(chunks, "int32"), size)
 
     return named(start(segment), "first"), named(start(tiles("add", segment, 1)), "stop")
