@@ -9,7 +9,7 @@ import pytest
 import torch_kband
 
 LAYERS = ["cli", "page", "offline", "backend", "search", "cache", "measure", "lower", "lift", "tile", "formula"]
-LAYERS += ["kernel", "region", "files", "settings", "warning"]
+LAYERS += ["kernel", "region", "files", "garbage", "settings", "warning"]
 
 
 def test_imports_point_down_the_layers():

@@ -14,7 +14,7 @@ def clean_environment(monkeypatch, tmp_path):
 
 
 def test_defaults(tmp_path):
-    expected = Settings(tmp_path / ".cache/torch_kband", False, "inductor", True, False, 12.0, None, False)
+    expected = Settings(tmp_path / ".cache/torch_kband", False, "inductor", True, False, 10.0, None, False)
     assert read_settings(None, None) == (expected, {})
 
 

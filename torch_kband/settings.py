@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-BUDGET_SECONDS = 12.0
+BUDGET_SECONDS = 10.0
 THOROUGH_BUDGET_SECONDS = 120.0
 LLM_BUDGET_SECONDS = 300.0
 THOROUGH_LLM_BUDGET_SECONDS = 900.0

@@ -1,15 +1,18 @@
 import os
 import subprocess
 import sys
+import threading
 import time
+import types
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.measure import chunked
 from torch_kband.kernel.binding import bind
 from torch_kband.kernel.compiler import compile_call, cuda_target
-from torch_kband.measure import channel
+from torch_kband.measure import bytecode, channel
 from torch_kband.measure.client import Gate, GateError, workers_started
 from torch_kband.measure.compile_pool import CompilePool
 
@@ -89,3 +92,36 @@ def test_a_child_ends_with_its_parent():
     while running() and time.monotonic() < deadline:
         time.sleep(0.05)
     assert not running()
+
+
+@pytest.fixture
+def fresh_bytecode():
+    bytecode._folder.cache_clear()
+    yield
+    bytecode._folder.cache_clear()
+
+
+def test_children_use_torchs_own_bytecode_where_it_has_some(fresh_bytecode, monkeypatch):
+    monkeypatch.setattr(torch.__spec__, "cached", __file__)
+    assert bytecode.bytecode_variables() == {}
+
+
+def test_children_get_bytecode_in_a_private_folder_where_torch_has_none(fresh_bytecode, monkeypatch, tmp_path):
+    source = tmp_path / "a model.py"
+    source.write_text("size = 1")
+    module = types.ModuleType("model")
+    module.__file__ = str(source)
+    monkeypatch.setattr(torch.__spec__, "cached", str(tmp_path / "missing.pyc"))
+    monkeypatch.setattr(
+        bytecode, "sys", types.SimpleNamespace(modules={"model": module, "blocked": None}, executable=sys.executable)
+    )
+    before = set(threading.enumerate())
+    folder = Path(bytecode.bytecode_variables()["PYTHONPYCACHEPREFIX"])
+    for thread in set(threading.enumerate()) - before:
+        thread.join(60)
+    assert len(list(folder.rglob("a model.*.pyc"))) == 1 and folder.stat().st_mode & 0o077 == 0
+    assert list(tmp_path.iterdir()) == [source]
+    child = channel.Channel(COMPILER)
+    assert child.receive(120) == {"ready": True}
+    assert f"PYTHONPYCACHEPREFIX={folder}" in Path(f"/proc/{child.pid}/environ").read_text()
+    child.kill()

@@ -16,6 +16,7 @@ from torch_kband.cache.fingerprint import fingerprint
 from torch_kband.cache.results import Results
 from torch_kband.cache.store import Store
 from torch_kband.formula.errors import Unsupported
+from torch_kband.garbage import collection_paused
 from torch_kband.lower.derive import derive
 from torch_kband.lower.schedule import RegionSpace
 from torch_kband.measure.client import PATIENT_BASELINE_SECONDS, Gate
@@ -24,6 +25,7 @@ from torch_kband.region.graph import Region
 from torch_kband.region.resize import resized
 from torch_kband.search.bandit import POLICIES
 from torch_kband.search.brief import Brief
+from torch_kband.search.clusters import load_k_means
 from torch_kband.search.consultation import Consulted
 from torch_kband.search.families import Family
 from torch_kband.search.journal import Journal
@@ -84,7 +86,7 @@ def search_region(
     known = list(_written_before(earlier := results.kernels(), brief))
     # A derived kernel beats Inductor and eager alike by far. A written one may fall between them.
     patience = PATIENT_BASELINE_SECONDS if settings.uses_llm or known else None
-    with Gate(task, baseline_seconds=patience, meanwhile=load_compiler) as gate:
+    with Gate(task, baseline_seconds=patience, meanwhile=_load_libraries) as gate:
         if region.own_kernel:
             known.insert(0, start := family_of(region.own_kernel.text, "the op's own", brief))
             start.tuned = start.from_dict(gate.own_setting())
@@ -127,6 +129,13 @@ def search_region(
     if stored and ((consulted.finished and not consulted.waiting) if consulted else not journal.holds_replies):
         journal.finish()
     return entry
+
+
+def _load_libraries() -> None:
+    """The rounds and the rest of the graph need them, and the first trials wait for the workers anyway."""
+    with collection_paused():
+        load_k_means()
+        load_compiler()
 
 
 def entry_of(outcome: Outcome, inductor_options: dict[str, Any], lifted: bool) -> Entry:

@@ -15,6 +15,7 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
+from torch_kband.measure.bytecode import bytecode_variables
 from torch_kband.measure.environment import child_environment, resident_bytes
 from torch_kband.measure.serve import IDLE_SECONDS, Message
 
@@ -47,7 +48,7 @@ class Channel:
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=(child_in, child_out),
-                env=child_environment(),
+                env=child_environment() | bytecode_variables(),
                 start_new_session=True,
             )
         except OSError as error:

@@ -2,17 +2,19 @@
 
 from typing import Any
 
+from torch_kband.garbage import collection_paused
 from torch_kband.measure.serve import Message, Server
 
 
 def main() -> None:
     server = Server()
 
-    import torch
+    with collection_paused():
+        import torch
 
-    from torch_kband.measure.examiner import Examiner
-    from torch_kband.measure.session import Session, release_memory
-    from torch_kband.measure.tolerance import Fault
+        from torch_kband.measure.examiner import Examiner
+        from torch_kband.measure.session import Session, release_memory
+        from torch_kband.measure.tolerance import Fault
 
     torch.set_grad_enabled(False)
     session: Session | None = None
@@ -23,7 +25,8 @@ def main() -> None:
             folder, memory_limit = arguments
             session = Examiner(folder, memory_limit, server.send)
         elif request == "open_baseline":
-            from torch_kband.measure.baseline import InductorSession
+            with collection_paused():
+                from torch_kband.measure.baseline import InductorSession
 
             session = InductorSession(arguments[0], server.send, *arguments[1:])
         elif request == "close":

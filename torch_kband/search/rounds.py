@@ -20,7 +20,7 @@ from torch_kband.search.strategies import STRATEGIES, footprint
 
 GAIN = 0.01
 PATIENCE = 2  # rounds
-GRACE = 1 / 3  # of the budget, on top of it, for first guesses that it did not reach
+GRACE = 1 / 2  # of the budget, on top of it, for first guesses that it did not reach
 LARGEST_BATCH = 12
 CLIMB_ROUNDS = 3
 HOPELESS_LAG = 3.0  # times the best time; knobs do not close such a gap

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torch_kband.garbage import collection_paused
 from torch_kband.region.graph import Region, TensorSpec
 from torch_kband.region.rolling.assembly import Assembly, TooLong
 from torch_kband.region.rolling.recorder import Recorder, user_line
@@ -41,7 +42,7 @@ def roll(
     """
     device = next((x for x in devices if x.type != "cpu"), torch.device("cpu"))
     recorder = Recorder(mark, gradients)
-    with without_data(devices):
+    with without_data(devices), collection_paused():
         try:
             recorder.record(fn, specs, devices)
             device = recorder.layouts.on(device, (), (), torch.float32).device
