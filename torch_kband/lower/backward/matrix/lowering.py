@@ -70,6 +70,8 @@ class MatrixBackward:
         # Each block of keys would leave a share of the gradient of whatever a sum along all keys reads.
         has_sums = form.row_values or any(expr.depth for expr in key_side(form))
         columns = self._keys if has_sums else min(start.columns, self._keys)
+        if columns > _LONG.columns > start.columns:  # but so many keys at once may spill, which can cost more
+            start, columns = replace(start, max_registers=None), _LONG.columns
         if columns > _LONG.columns:  # further warps share the work of a short chunk, but repeat that of a long one
             start = replace(start, side_warps=4 if start.rows >= _LONG.rows else 8, side_registers=ALL_REGISTERS)
         return replace(
