@@ -202,19 +202,37 @@ def added_gate(q, k, v, logit):
     return (q @ k.mT).tril() @ v + logit[..., None]
 
 
+def wider_diagonal(q, k, q2, k2, v):
+    return torch.where(_distance(q, k) == 0, q2 @ k2.mT, q[..., :9] @ k[..., :9].mT).tril() @ v
+
+
 def squared_output(q, k, v):
     return ((q @ k.mT).tril() @ v).square()
 
 
 FOR_PARTS = [
     *(narrow_keys, narrow_values, unequal_products, turned_features, bent_diagonal, constant_diagonal, added_gate),
-    *(squared_output, *UNSEEN, *(function for function, lowering in FORMULAS.values() if lowering == "chunked")),
+    *(
+        wider_diagonal,
+        squared_output,
+        *UNSEEN,
+        *(function for function, lowering in FORMULAS.values() if lowering == "chunked"),
+    ),
 ]
 
 
-@pytest.mark.parametrize("function", slow_except(FOR_PARTS, unequal_products, with_row_sums, bent_diagonal))
+@pytest.mark.parametrize(
+    "function", slow_except(FOR_PARTS, unequal_products, with_row_sums, bent_diagonal, wider_diagonal)
+)
 def test_a_state_in_parts(function):
     check(function, draw_inputs(function, **WIDE), IN_PARTS | {"segments": 1 + len(function.__name__) % 2})
+
+
+@pytest.mark.parametrize(("keys", "values"), [(40, 24), (24, 56)])
+def test_keys_and_values_in_different_numbers_of_parts(keys, values):
+    q, k, v, log_gate = make_inputs(ATTENTION["scalar_gated"], **WIDE | {"heads": 1, "dim": 56})
+    inputs = (q[..., :keys].clone(), k[..., :keys].clone(), v[..., :values].clone(), log_gate)
+    check(ATTENTION["scalar_gated"], inputs, IN_PARTS | {"segments": 1})
 
 
 @pytest.mark.slow
@@ -364,7 +382,7 @@ def test_on_a_gpu(name, dim):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("function", [narrow_keys, narrow_values, unequal_products, turned_features, with_row_sums])
+@pytest.mark.parametrize("function", [narrow_keys, narrow_values, unequal_products, wider_diagonal, with_row_sums])
 def test_parts_on_a_gpu(function):
     inputs = draw_inputs(function, time=333, dim=80, dtype=torch.bfloat16, device="cuda")
     assert_gradients_match(function, inputs, lambda space: chunked(space)[:2])

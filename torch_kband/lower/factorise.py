@@ -63,10 +63,6 @@ class Recurrent:
     terms: dict[Sweep, list[Term]]  # the weights of the columns before a row's own chunk
 
     @property
-    def dots(self) -> set[Reduce]:
-        return {term.dot for terms in self.terms.values() for term in terms if term.dot}
-
-    @property
     def shift(self) -> int:
         """How far a chunk's columns start before its rows."""
         return 0 if self.lag is None or self.lag == 1 else self.lag

@@ -15,7 +15,7 @@ class Schedule:
     lowering: str  # "streamed", "chunked", "stepped", "scanned" or "tiled"
     rows: int = 64  # rows a tile; the chunk length of the chunked lowering
     columns: int = 64  # columns a tile
-    values: int = 64  # value channels a program; the others go to more programs
+    values: int = 64  # value channels a program, or features of a state in parts; the others go to more programs
     segments: int = 1  # programs that share the time axis of the chunked lowering
     warps: int = 4
     stages: int = 3

@@ -80,6 +80,7 @@ class Writer:
         self.draft, self._repeats = draft, repeats
         self.tiles = Builder()
         self._arguments: dict[Value, str | Index] = {}
+        self._indices: dict[str, list[Index]] = {}
         self._grid: list[tuple[Index, int]] = []
 
     def pointer(self, tensor: Tensor) -> Value:
@@ -91,7 +92,11 @@ class Writer:
         return self._parameter(f"{tensor.name}_stride{dim}", "int32", f"{tensor.name}.stride({dim})")
 
     def length(self, index: Index) -> Value:
-        return self._parameter(f"N_{index.name.upper()}", "int32", index)
+        """Indices that share a name, but not an extent, get a parameter each."""
+        namesakes = self._indices.setdefault(name := f"N_{index.name.upper()}", [])
+        if index not in namesakes:
+            namesakes.append(index)
+        return self._parameter(name + "_" * namesakes.index(index), "int32", index)
 
     def run_time_size(self, name: str, text: str) -> Value:
         value = self._parameter(name, "int32", text)

@@ -9,6 +9,7 @@ from torch_kband.lower.schedule import Schedule
 from torch_kband.lower.writer import tile_size
 
 # `segments` is the forward walk's. With `two_trips`, or where it has to, that walk ends before the reverse one starts.
+# The last two of each kind suit a large state best.
 _TOGETHER = (
     Schedule("chunked", rows=64, warps=4, stages=3, apart=True),
     Schedule("chunked", rows=64, warps=4, stages=4),
@@ -49,13 +50,13 @@ class Widths:
 
     @classmethod
     def of(cls, form: Recurrent) -> "Widths":
-        shape = form.shape
-        operands = [*form.dots, *(sweep.value for sweep in shape.sweeps if sweep.value)]
+        shape, dots = form.shape, {term.dot for terms in form.terms.values() for term in terms if term.dot}
+        operands = [*dots, *(sweep.value for sweep in shape.sweeps if sweep.value)]
         tiles = (load for operand in operands for load in operand.loads() if len(load.free - set(shape.batch)) > 1)
         return cls(
-            features=sum(tile_size(dot.index.extent) for dot in form.dots),
-            values=tile_size(Along.CHANNELS.extent(form)),
-            widest=tile_size(max(along.extent(form) for along in Along)),
+            features=sum(tile_size(dot.index.extent) for dot in dots),
+            values=tile_size(Along.CHANNELS.extent(shape)),
+            widest=tile_size(max(along.extent(shape) for along in Along)),
             itemsize=max((load.tensor.spec.dtype.itemsize for load in tiles), default=2),
         )
 

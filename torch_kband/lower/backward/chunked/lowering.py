@@ -120,7 +120,7 @@ class ChunkedBackward:
     ) -> Writer:
         """Each program does one part of one of the jobs: the loops of the others are empty in it."""
         writer, shape, size, width = Writer(draft), self._form.shape, schedule.rows, schedule.values
-        counts = [cdiv(job.along.extent(self._form), width) if job.along else 1 for job in jobs]
+        counts = [cdiv(job.along.extent(shape), width) if job.along else 1 for job in jobs]
         role, segment = Index("job", sum(counts)), Index("segment", segments)
         grid = [*(index for index in (role, segment) if index.extent > 1), *reversed(shape.batch)]
         numbers = writer.spread([(index, 1) for index in grid])
@@ -136,7 +136,7 @@ class ChunkedBackward:
 
 
 def _share_of(tiles: Builder, role: Value | None, first: int, count: int) -> tuple[Value | None, Value | None]:
-    """Whether this program does the job, and which part. Elsewhere that is 0, as loads outside loops run anyway."""
+    """Whether this program does the job, and which part: 0 if it does not, as loads before a loop run anyway."""
     if role is None:
         return None, None
     if count == 1:

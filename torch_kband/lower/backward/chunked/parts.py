@@ -11,7 +11,6 @@ from torch_kband.formula import build, rewrite
 from torch_kband.formula.nodes import Expr, Index, Op, Reduce
 from torch_kband.lower.backward.chunked.seeds import Seeds
 from torch_kband.lower.backward.wiring import Wiring
-from torch_kband.lower.factorise import Recurrent
 from torch_kband.lower.frame import CHANNEL, FEATURE, Place, dot_sides, fixed_width
 from torch_kband.lower.pairwise import Pairwise
 from torch_kband.lower.writer import Writer, tile_size
@@ -22,10 +21,12 @@ class Along(Enum):
     FEATURES = auto()
     CHANNELS = auto()
 
-    def extent(self, form: Recurrent) -> int:
-        """The longest, where there are several dot products."""
-        indices = [dot.index for dot in form.dots] if self is Along.FEATURES else [form.shape.channel]
-        return max((index.extent for index in indices if index), default=1)
+    def extent(self, shape: Pairwise) -> int:
+        """The longest, where there are several dot products. The state lacks those of the diagonal alone."""
+        if self is Along.CHANNELS:
+            return shape.channel.extent if shape.channel else 1
+        dots = (node for sweep in shape.sweeps for node in sweep.weight.walk() if isinstance(node, Reduce))
+        return max((dot.index.extent for dot in dots), default=1)
 
     def runs_through(self, tile: Value) -> bool:
         ranks = range(FEATURE, CHANNEL) if self is Along.FEATURES else (CHANNEL,)

@@ -121,11 +121,11 @@ class Walks:
     def _seed_results(self, tape: Tape, chunk: Chunk, start: Value, state: State) -> None:
         frame = chunk.at_rows(start)
         frame = frame.knowing({sweep.result: frame(self._result_place(sweep)) for sweep in chunk.memories})
+        part = self.frame.part
+        is_first = self.tiles("eq", part.number, 0) if part and part.along is Along.CHANNELS else None
         for sweep, cotangent in self.seeds.results.items():
-            result, part = chunk.result(frame, sweep, state), self.frame.part
-            is_in_every_part = part and part.along is Along.CHANNELS and self.channel not in sweep.result.free
-            once = self.tiles("eq", part.number, 0) if part and is_in_every_part else None
-            self._seed(tape, frame, result, cotangent or self._cotangent_place(sweep), once)
+            once = None if self.channel in sweep.result.free else is_first  # every part has such a result whole
+            self._seed(tape, frame, chunk.result(frame, sweep, state), cotangent or self._cotangent_place(sweep), once)
 
     def _seed(self, tape: Tape, frame: Frame, value: Value, cotangent: Expr, only_if: Value | None = None) -> None:
         valid = (place.valid for index, place in frame.places.items() if index in {self.row, *cotangent.free})
