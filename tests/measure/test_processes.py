@@ -1,9 +1,7 @@
 import os
 import subprocess
 import sys
-import threading
 import time
-import types
 from pathlib import Path
 
 import pytest
@@ -12,7 +10,8 @@ import torch
 from tests.measure import chunked
 from torch_kband.kernel.binding import bind
 from torch_kband.kernel.compiler import compile_call, cuda_target
-from torch_kband.measure import bytecode, channel
+from torch_kband.measure import channel
+from torch_kband.measure.bytecode import bytecode_variables
 from torch_kband.measure.client import Gate, GateError, workers_started
 from torch_kband.measure.compile_pool import CompilePool
 
@@ -94,34 +93,38 @@ def test_a_child_ends_with_its_parent():
     assert not running()
 
 
-@pytest.fixture
-def fresh_bytecode():
-    bytecode._folder.cache_clear()
-    yield
-    bytecode._folder.cache_clear()
-
-
-def test_children_use_torchs_own_bytecode_where_it_has_some(fresh_bytecode, monkeypatch):
+def test_children_use_torchs_own_bytecode_where_it_has_some(monkeypatch):
     monkeypatch.setattr(torch.__spec__, "cached", __file__)
-    assert bytecode.bytecode_variables() == {}
+    assert bytecode_variables.__wrapped__() == {}
 
 
-def test_children_get_bytecode_in_a_private_folder_where_torch_has_none(fresh_bytecode, monkeypatch, tmp_path):
-    source = tmp_path / "a model.py"
-    source.write_text("size = 1")
-    module = types.ModuleType("model")
-    module.__file__ = str(source)
-    monkeypatch.setattr(torch.__spec__, "cached", str(tmp_path / "missing.pyc"))
-    monkeypatch.setattr(
-        bytecode, "sys", types.SimpleNamespace(modules={"model": module, "blocked": None}, executable=sys.executable)
-    )
-    before = set(threading.enumerate())
-    folder = Path(bytecode.bytecode_variables()["PYTHONPYCACHEPREFIX"])
-    for thread in set(threading.enumerate()) - before:
-        thread.join(60)
-    assert len(list(folder.rglob("a model.*.pyc"))) == 1 and folder.stat().st_mode & 0o077 == 0
-    assert list(tmp_path.iterdir()) == [source]
-    child = channel.Channel(COMPILER)
-    assert child.receive(120) == {"ready": True}
-    assert f"PYTHONPYCACHEPREFIX={folder}" in Path(f"/proc/{child.pid}/environ").read_text()
-    child.kill()
+WITHOUT_BYTECODE = """
+import os, sys, time, types
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+import a_model
+from torch_kband.measure import bytecode, channel
+
+sys.modules["torch"], sys.modules["blocked"] = types.ModuleType("torch"), None
+sys.modules["torch"].__spec__ = ModuleSpec("torch", None)
+sys.modules["torch"].__spec__.cached = "missing.pyc"
+child = channel.Channel("torch_kband.measure.compile_worker")
+folder = Path(bytecode.bytecode_variables()["PYTHONPYCACHEPREFIX"])
+assert child.receive(120) == {"ready": True}
+assert f"PYTHONPYCACHEPREFIX={folder}" in Path(f"/proc/{child.pid}/environ").read_text()
+child.kill()
+while not list(folder.rglob("a_model.*.pyc")):
+    time.sleep(0.1)
+if not (forked := os.fork()):
+    sys.exit(bytecode.bytecode_variables()["PYTHONPYCACHEPREFIX"] == str(folder))  # and its compilers still run
+assert os.waitpid(forked, 0)[1] == 0 and folder.stat().st_mode & 0o777 == 0o700
+"""
+
+
+def test_without_it_they_get_a_private_folder_that_lasts_as_long_as_its_owner(tmp_path):
+    (tmp_path / "a_model.py").write_text("size = 1")
+    (temporary := tmp_path / "temporary files").mkdir()
+    environment = channel.child_environment() | {"TMPDIR": str(temporary)}
+    environment["PYTHONPATH"] += os.pathsep + str(tmp_path)
+    subprocess.run([sys.executable, "-B", "-c", WITHOUT_BYTECODE], env=environment, check=True, timeout=300)
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["a_model.py", "temporary files"]

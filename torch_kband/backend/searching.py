@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -86,7 +87,7 @@ def search_region(
     known = list(_written_before(earlier := results.kernels(), brief))
     # A derived kernel beats Inductor and eager alike by far. A written one may fall between them.
     patience = PATIENT_BASELINE_SECONDS if settings.uses_llm or known else None
-    with Gate(task, baseline_seconds=patience, meanwhile=_load_libraries) as gate:
+    with Gate(task, baseline_seconds=patience, meanwhile=partial(_load_libraries, settings.budget_seconds > 0)) as gate:
         if region.own_kernel:
             known.insert(0, start := family_of(region.own_kernel.text, "the op's own", brief))
             start.tuned = start.from_dict(gate.own_setting())
@@ -131,10 +132,11 @@ def search_region(
     return entry
 
 
-def _load_libraries() -> None:
+def _load_libraries(has_rounds: bool) -> None:
     """The rounds and the rest of the graph need them, and the first trials wait for the workers anyway."""
     with collection_paused():
-        load_k_means()
+        if has_rounds:
+            load_k_means()
         load_compiler()
 
 
