@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import torch_kband
+from benchmarks.workloads.attention import scalar_gated
 from tests.backend.changing import assert_same, compiles, drawn, marked
 from tests.backend.training import smooth
 from tests.checks import assert_matches
@@ -154,3 +155,12 @@ def test_packed_sequences_train_at_changing_sizes_on_a_gpu(kind, on_gpu):
         outputs = [each(*inputs, segments_of(ends, batch, "cuda")) for each in (compiled, function)]
         assert_matches(*([out.detach(), *torch.autograd.grad(out.square().sum(), inputs)] for out in outputs))
     assert compiles() <= 2  # Inductor may add a guard of its own
+
+
+@pytest.mark.slow
+def test_wide_keys_and_values_train_at_every_length(first_kernels):
+    compiled = torch.compile(scalar_gated, backend="kband", dynamic=True, fullgraph=True)
+    for batch, time in ((2, 70), (3, 33)):
+        inputs = [*(torch.randn(batch, 1, time, width) for width in (192, 192, 128)), -torch.rand(batch, 1, time) / 10]
+        assert_same(compiled, scalar_gated, [x.requires_grad_() for x in inputs])
+    assert (compiles(), len(first_kernels)) == (1, 2)

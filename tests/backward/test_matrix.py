@@ -283,3 +283,15 @@ def test_the_first_guess_on_tensor_cores(name):
     inputs = narrowed(LOOPS[name].inputs(150, torch.float32, "cuda", key=64, value=64), torch.bfloat16)
     inputs[3][:, 1, 70:] -= 20
     assert_chunks_match(LOOPS[name].function, inputs, first_guess)
+
+
+@pytest.mark.slow
+def test_wide_keys_under_a_sum_are_guessed_whole_and_in_blocks():
+    function = LOOPS["bonus_decay"]
+    inputs = draw_inputs(function, heads=1, key=80)
+
+    def in_blocks(space):
+        assert space.starts()[0].columns == 128
+        return [start for start in space.starts() if (start.lowering, start.columns) == ("chunked", 64)][:1]
+
+    assert_chunks_match(function, inputs, in_blocks)

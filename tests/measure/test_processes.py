@@ -99,7 +99,7 @@ def test_children_use_torchs_own_bytecode_where_it_has_some(monkeypatch):
 
 
 WITHOUT_BYTECODE = """
-import os, sys, time, types
+import multiprocessing, os, sys, time, types
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 import a_model
@@ -117,7 +117,9 @@ while not list(folder.rglob("a_model.*.pyc")):
     time.sleep(0.1)
 if not (forked := os.fork()):
     sys.exit(bytecode.bytecode_variables()["PYTHONPYCACHEPREFIX"] == str(folder))  # and its compilers still run
-assert os.waitpid(forked, 0)[1] == 0 and folder.stat().st_mode & 0o777 == 0o700
+(process := multiprocessing.get_context("fork").Process(target=bytecode.bytecode_variables)).start()
+process.join()
+assert os.waitpid(forked, 0)[1] == process.exitcode == 0 and folder.stat().st_mode & 0o777 == 0o700
 """
 
 

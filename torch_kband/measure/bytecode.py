@@ -3,14 +3,15 @@
 Each child would compile its imports from source, one after another. For Inductor's, that takes longer than a search.
 """
 
-import atexit
 import importlib.util
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from functools import cache
+from multiprocessing.util import Finalize
 
 from torch_kband.measure.environment import child_environment
 
@@ -26,21 +27,22 @@ def bytecode_variables() -> dict[str, str]:
     paths = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
     sources = [path for path in paths if isinstance(path, str) and os.path.isabs(path) and path.endswith(".py")]
     folder, compilers = tempfile.mkdtemp(prefix="kband-bytecode-"), list[subprocess.Popen[bytes]]()
-    atexit.register(_remove, folder, compilers, os.getpid())
+    # Unlike `atexit`, this also runs in a multiprocessing child, and only in the process that made it.
+    Finalize(None, _remove, (folder, compilers), exitpriority=0)
     variables = {"PYTHONPYCACHEPREFIX": folder}
     count, quiet = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES, len(sources)), subprocess.DEVNULL
     for first in range(count):
         command, environment = [sys.executable, "-m", "compileall", *sources[first::count]], child_environment()
         compilers.append(subprocess.Popen(command, stdout=quiet, stderr=quiet, env=environment | variables))
+    threading.Thread(target=lambda: [compiler.wait() for compiler in compilers], daemon=True).start()
     return variables
 
 
-def _remove(folder: str, compilers: list[subprocess.Popen[bytes]], owner: int) -> None:
-    if os.getpid() == owner:
-        for compiler in compilers:
-            compiler.kill()
-            compiler.wait()
-        shutil.rmtree(folder, ignore_errors=True)
+def _remove(folder: str, compilers: list[subprocess.Popen[bytes]]) -> None:
+    for compiler in compilers:
+        compiler.kill()
+        compiler.wait()
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 os.register_at_fork(after_in_child=bytecode_variables.cache_clear)  # the parent's folder goes when the parent does
