@@ -287,7 +287,7 @@ def test_the_first_guess_on_tensor_cores(name):
 
 @pytest.mark.slow
 def test_wide_keys_under_a_sum_are_guessed_whole_and_in_blocks():
-    function = LOOPS["bonus_decay"]
+    function = LOOPS["bonus_decay"].function
     inputs = draw_inputs(function, heads=1, key=80)
 
     def in_blocks(space):
