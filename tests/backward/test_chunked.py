@@ -212,12 +212,8 @@ def squared_output(q, k, v):
 
 FOR_PARTS = [
     *(narrow_keys, narrow_values, unequal_products, turned_features, bent_diagonal, constant_diagonal, added_gate),
-    *(
-        wider_diagonal,
-        squared_output,
-        *UNSEEN,
-        *(function for function, lowering in FORMULAS.values() if lowering == "chunked"),
-    ),
+    *(wider_diagonal, squared_output, *UNSEEN),
+    *(function for function, lowering in FORMULAS.values() if lowering == "chunked"),
 ]
 
 

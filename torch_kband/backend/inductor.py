@@ -26,7 +26,6 @@ def load_compiler() -> None:
     with suppress(ImportError, AttributeError):  # private names, and only time depends on them
         importlib.import_module("torch._inductor.compile_fx")
         importlib.import_module("torch._inductor.codecache").torch_key()
-        importlib.import_module("triton.runtime.cache").triton_key()
 
 
 def compile_rest(module: GraphModule, arguments: Sequence[Any], options: dict[str, Any]) -> Callable[..., Any]:

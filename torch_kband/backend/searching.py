@@ -18,6 +18,7 @@ from torch_kband.cache.results import Results
 from torch_kband.cache.store import Store
 from torch_kband.formula.errors import Unsupported
 from torch_kband.garbage import collection_paused
+from torch_kband.kernel.compiler import warm_up
 from torch_kband.lower.derive import derive
 from torch_kband.lower.schedule import RegionSpace
 from torch_kband.measure.client import PATIENT_BASELINE_SECONDS, Gate
@@ -138,6 +139,7 @@ def _load_libraries(has_rounds: bool) -> None:
         if has_rounds:
             load_k_means()
         load_compiler()
+        warm_up()
 
 
 def entry_of(outcome: Outcome, inductor_options: dict[str, Any], lifted: bool) -> Entry:

@@ -68,6 +68,11 @@ class Pairwise:
             ]
         return "\n".join([*lines, "# outputs", show(self.outputs)])
 
+    @property
+    def dots(self) -> set[Reduce]:
+        """The reductions inside the weights."""
+        return {node for sweep in self.sweeps for node in sweep.weight.walk() if isinstance(node, Reduce)}
+
     def stretched(self, length: int) -> dict[int, int]:
         """For each size that is a length, what it would be with this many rows."""
         rows = self.row.extent

@@ -7,7 +7,6 @@ from math import prod
 from typing import Any
 
 from torch_kband.formula.errors import Unsupported
-from torch_kband.formula.nodes import Reduce
 from torch_kband.lift.lifter import lift
 from torch_kband.lower import chunked, streamed
 from torch_kband.lower.columns import masks_to_survey, survey_pays
@@ -52,8 +51,7 @@ class _Tiling:
     def __init__(self, shape: Pairwise, arithmetic: Arithmetic) -> None:
         self._shape, self._narrow = shape, arithmetic.narrow
         self._values = tile_size(shape.channel.extent) if shape.channel else 16
-        dots = (node for sweep in shape.sweeps for node in sweep.weight.walk() if isinstance(node, Reduce))
-        self._features = sum(tile_size(dot.index.extent) for dot in set(dots))
+        self._features = sum(tile_size(dot.index.extent) for dot in shape.dots)
 
     def choices(self) -> dict[str, tuple[Any, ...]]:
         choices: dict[str, tuple[Any, ...]] = {

@@ -31,9 +31,10 @@ def bytecode_variables() -> dict[str, str]:
     Finalize(None, _remove, (folder, compilers), exitpriority=0)
     variables = {"PYTHONPYCACHEPREFIX": folder}
     count, quiet = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES, len(sources)), subprocess.DEVNULL
+    environment = child_environment() | variables
     for first in range(count):
-        command, environment = [sys.executable, "-m", "compileall", *sources[first::count]], child_environment()
-        compilers.append(subprocess.Popen(command, stdout=quiet, stderr=quiet, env=environment | variables))
+        command = [sys.executable, "-m", "compileall", *sources[first::count]]
+        compilers.append(subprocess.Popen(command, stdout=quiet, stderr=quiet, env=environment))
     threading.Thread(target=lambda: [compiler.wait() for compiler in compilers], daemon=True).start()
     return variables
 

@@ -27,12 +27,12 @@ class ChunkFrame(Taping):
         super().__init__(frame.writer, frame.places)
         self.part = part
         if channel and part and part.along is Along.CHANNELS:
-            self.places[channel] = part.place(self.writer, channel)
+            self.places[channel] = part.place(frame, channel)
 
     def with_features(self, extent: int) -> tuple[Index, Frame]:
         index, frame = super().with_features(extent)
         if self.part and self.part.along is Along.FEATURES:
-            return index, self.at(index, self.part.place(self.writer, index))
+            return index, self.at(index, self.part.place(frame, index))
         return index, frame
 
     def padded(self, expr: Expr, index: Index, fill: float, also: Iterable[Index] = ()) -> Value:

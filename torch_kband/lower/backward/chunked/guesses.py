@@ -5,6 +5,7 @@ from math import prod
 
 from torch_kband.lower.backward.chunked.parts import Along
 from torch_kband.lower.factorise import Recurrent
+from torch_kband.lower.pairwise import Pairwise
 from torch_kband.lower.schedule import Schedule
 from torch_kband.lower.writer import tile_size
 
@@ -61,14 +62,14 @@ class Widths:
         )
 
 
-def first_guesses(form: Recurrent, in_turn: bool, in_parts: bool, narrow: bool) -> list[Schedule]:
-    widths, starts = Widths.of(form), list(_IN_TURN if in_turn else _TOGETHER)
-    if any(sweep.op == "max" for sweep in form.shape.sweeps):  # its ties are further tiles, which would spill
+def first_guesses(shape: Pairwise, widths: Widths, in_turn: bool, in_parts: bool, narrow: bool) -> list[Schedule]:
+    starts = list(_IN_TURN if in_turn else _TOGETHER)
+    if any(sweep.op == "max" for sweep in shape.sweeps):  # its ties are further tiles, which would spill
         starts = [replace(starts[0], rows=32), replace(starts[0], apart=True), *starts[:-2]]
     starts = [replace(start, values=max(widths.widest, _PART), side_stages=start.stages) for start in starts]
     if in_parts and widths.widest > _PART:
         starts = [*(_IN_TURN_IN_PARTS if in_turn else _TOGETHER_IN_PARTS), *starts[-2:]]
-    more = max(_HEADS // tile_size(prod(index.extent for index in form.shape.batch)), 1)
+    more = max(_HEADS // tile_size(prod(index.extent for index in shape.batch)), 1)
     return list(dict.fromkeys(_shrunk(replace(x, segments=x.segments * more), widths, narrow) for x in starts))
 
 

@@ -47,7 +47,7 @@ class ChunkedBackward:
         if self._widths.features * self._widths.values > _LARGEST_STATE:
             raise Unsupported(f"the state has more than {_LARGEST_STATE:,} entries")
         self._columns_divide = columns_divide(form.shape, self._seeds)
-        self._rows_divide = rows_divide(form.shape, self._seeds, wiring)
+        self._rows_divide = self._columns_divide and rows_divide(form.shape, self._seeds, wiring)
         self._kept = self._read_in_reverse(arithmetic)
 
     def _read_in_reverse(self, arithmetic: Arithmetic) -> frozenset[str]:
@@ -60,7 +60,9 @@ class ChunkedBackward:
         return frozenset(x.detail for x in values if x.dtype == "pointer" and x.detail.startswith(KEPT.name))
 
     def starts(self) -> list[Schedule]:
-        return first_guesses(self._form, in_turn=bool(self._kept), in_parts=self._rows_divide, narrow=self._narrow)
+        return first_guesses(
+            self._form.shape, self._widths, in_turn=bool(self._kept), in_parts=self._rows_divide, narrow=self._narrow
+        )
 
     def choices(self) -> Mapping[str, tuple[Any, ...]]:
         choices: dict[str, tuple[Any, ...]] = {
